@@ -1,0 +1,231 @@
+#include "tracing/report.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "google/protobuf/util/json_util.h"
+#include "tracing/bytes.h"
+
+namespace dryrun {
+namespace {
+
+using absl::StrAppend;
+using absl::StrAppendFormat;
+using absl::StrFormat;
+
+constexpr int kRowsShown = 5;
+
+// The JSON report has the rest.
+template <typename Row>
+auto FirstRows(const google::protobuf::RepeatedPtrField<Row>& rows, int limit = kRowsShown) {
+  return std::span(rows.data(), std::min(rows.size(), limit));
+}
+
+std::string Count(int64_t count, absl::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+bool EndedEarly(const Report& report) {
+  return report.outcome() == Report::FAILED || report.outcome() == Report::INTERRUPTED;
+}
+
+Bytes Need(const RankReport& rank) {
+  return rank.peak_reserved_bytes() + rank.outside_allocator_bytes();
+}
+
+std::string Verdict(const Report& report) {
+  if (report.ranks().empty()) {
+    return StrFormat("%s on %s (level 0: memory is left out)",
+                     EndedEarly(report) ? "INCOMPLETE" : "RAN", report.device());
+  }
+  const RankReport& worst = *std::ranges::min_element(report.ranks(), {}, [](const auto& rank) {
+    return std::pair(rank.fits(), rank.headroom_bytes());
+  });
+  const bool cut_short = EndedEarly(report) || report.outcome() == Report::DIED_OF_OUT_OF_MEMORY;
+  const Bytes headroom = worst.headroom_bytes();
+  std::string margin =
+      headroom < 0 ? FormatBytes(-headroom) + " too much" : FormatBytes(headroom) + " of headroom";
+  absl::string_view word = "FITS";
+  if (!worst.fits()) {
+    const bool over_budget = !worst.has_out_of_memory();
+    word = over_budget ? "OVER BUDGET" : "DOES NOT FIT";
+    if (!over_budget && headroom >= 0) {
+      margin = StrFormat("and then %s more, which the allocator refused",
+                         FormatBytes(worst.out_of_memory().requested_bytes()));
+      if (!cut_short) margin = "but the allocator refused a request";
+    }
+  } else if (cut_short) {
+    word = "INCOMPLETE";
+  }
+  return StrFormat("%s on %s: needs %s%s of %s, %s", word, report.device(),
+                   cut_short ? "at least " : "", FormatBytes(Need(worst)),
+                   FormatBytes(worst.capacity_bytes()), margin);
+}
+
+void AppendHolders(absl::string_view title, const google::protobuf::RepeatedPtrField<Holder>& rows,
+                   std::string& text) {
+  if (!rows.empty()) StrAppend(&text, "\n", title, "\n");
+  for (const Holder* row : FirstRows(rows)) {
+    StrAppendFormat(&text, "  %12s  %s\n", FormatBytes(row->bytes()), row->name());
+  }
+}
+
+void AppendReplay(const RankReport& rank, std::string& text) {
+  const Replay& replay = rank.replay();
+  const auto settings = [](const std::string& conf) { return conf.empty() ? "(defaults)" : conf; };
+  StrAppendFormat(&text, "\nThe recording has %s and reserved %s%s.\n",
+                  Count(replay.requests(), "request"),
+                  FormatBytes(replay.recorded_peak_reserved_bytes()),
+                  replay.recorded_out_of_memory() ? " before it ran out of memory" : "");
+  StrAppendFormat(&text, "The allocator reproduces %d of its addresses and %d of %s.\n",
+                  replay.matching_addresses(), replay.matching_segment_events(),
+                  Count(replay.segment_events(), "segment event"));
+  if (!replay.first_divergence().empty()) {
+    StrAppend(&text, "First divergence: ", replay.first_divergence(), "\n");
+  }
+  StrAppendFormat(&text, "\nPeak: %s allocated, %s reserved with %s\n",
+                  FormatBytes(rank.peak_allocated_bytes()), FormatBytes(rank.peak_reserved_bytes()),
+                  settings(replay.alloc_conf()));
+  StrAppend(&text, "\nReserved under other settings\n");
+  for (const Alternative& other : replay.alternatives()) {
+    absl::string_view verdict = other.fits() ? "fits" : "out of memory";
+    if (other.fits() && !rank.fits()) verdict = "avoids the out-of-memory";
+    StrAppendFormat(&text, "  %12s  %-28s %s\n", FormatBytes(other.peak_reserved_bytes()),
+                    settings(other.alloc_conf()), verdict);
+  }
+}
+
+void AppendRank(const Report& report, const RankReport& rank, std::string& text) {
+  if (report.ranks_size() > 1) {
+    StrAppendFormat(&text, "\n== Rank %d, card %d ==\n", rank.rank(), rank.device_index());
+  }
+  if (rank.has_out_of_memory()) {
+    const OutOfMemory& failure = rank.out_of_memory();
+    StrAppendFormat(
+        &text, "\nThe card runs out of memory at %s%s:\n  %s\n", failure.location(),
+        rank.has_replay() ? "" : StrFormat(", in step %d (%s)", failure.step(), failure.phase()),
+        failure.message());
+  }
+  if (rank.has_replay()) AppendReplay(rank, text);
+  if (rank.has_replay() || rank.peak_reserved_bytes() == 0) return;
+  const Peak& peak = rank.peak();
+  StrAppendFormat(&text, "\nPeak in step %d (%s) at %s: %s allocated, %s reserved\n", peak.step(),
+                  peak.phase(), peak.location(), FormatBytes(rank.peak_allocated_bytes()),
+                  FormatBytes(rank.peak_reserved_bytes()));
+  for (const auto& [label, bytes] : std::initializer_list<std::pair<const char*, Bytes>>{
+           {"parameters", peak.parameter_bytes()},
+           {"gradients", peak.gradient_bytes()},
+           {"optimizer state", peak.optimizer_state_bytes()},
+           {"activations", peak.activation_bytes()},
+           {"temporaries", peak.temporary_bytes()},
+           {"fragmentation", peak.fragmentation_bytes()},
+           {"runtime overhead", peak.runtime_overhead_bytes()}}) {
+    StrAppendFormat(&text, "  %12s  %3.0f%%  %s\n", FormatBytes(bytes),
+                    100.0 * static_cast<double>(bytes) / static_cast<double>(Need(rank)), label);
+  }
+  AppendHolders("Modules that hold most", peak.modules(), text);
+  AppendHolders("Lines that hold most", peak.lines(), text);
+}
+
+void AppendGroups(absl::string_view title,
+                  const google::protobuf::RepeatedPtrField<CompilationGroup>& groups,
+                  std::string& text) {
+  if (!groups.empty()) StrAppendFormat(&text, "  %8s %10s  %s\n", "compiled", "cache hits", title);
+  for (const CompilationGroup* group : FirstRows(groups)) {
+    StrAppendFormat(&text, "  %8d %10d  %s\n", group->count(), group->cache_hits(), group->name());
+  }
+}
+
+void AppendCompilations(const Compilations& compilations, std::string& text) {
+  if (compilations.count() == 0 && compilations.graphs().empty()) return;
+  StrAppendFormat(&text, "\n%s, %s\n", Count(compilations.count(), "compilation"),
+                  Count(compilations.cache_hits(), "cache hit"));
+  AppendGroups("by operator", compilations.by_operator(), text);
+  AppendGroups("by line", compilations.by_line(), text);
+  AppendGroups("by step", compilations.by_step(), text);
+  for (const GraphEvent* event : FirstRows(compilations.graphs(), 2 * kRowsShown)) {
+    StrAppendFormat(&text, "  %s at %s in step %d%s%s\n", event->kind(), event->location(),
+                    event->step(), event->reason().empty() ? "" : ": ", event->reason());
+  }
+  if (compilations.storms().empty()) return;
+  StrAppendFormat(&text,
+                  "\nRecompilation storm: padding to power-of-two buckets would leave %d of %s\n",
+                  compilations.count_with_buckets(), Count(compilations.count(), "compilation"));
+  for (const Storm* storm : FirstRows(compilations.storms(), 3)) {
+    StrAppendFormat(&text, "  %s at %s: dimension %d of input %d takes %d sizes, %d to %d\n",
+                    storm->operator_name(), storm->location(), storm->dimension(), storm->input(),
+                    storm->distinct_sizes(), storm->smallest_size(), storm->largest_size());
+  }
+}
+
+void AppendGuesses(const Report& report, std::string& text) {
+  google::protobuf::RepeatedPtrField<HostRead> guesses;
+  std::ranges::copy_if(report.host_reads(), RepeatedFieldBackInserter(&guesses),
+                       &HostRead::guessed);
+  if (guesses.empty()) return;
+  StrAppendFormat(&text, "\nValues were guessed for %s\n", Count(guesses.size(), "call stack"));
+  for (const HostRead* read : FirstRows(guesses)) {
+    StrAppendFormat(&text, "  %s: %s gave %s, %s\n", read->location(), read->operation(),
+                    read->value(), Count(read->count(), "time"));
+  }
+}
+
+void AppendFindings(const Report& report, std::string& text) {
+  if (!report.findings().empty()) StrAppend(&text, "\nPortability\n");
+  for (const Finding* finding : FirstRows(report.findings(), 2 * kRowsShown)) {
+    StrAppendFormat(
+        &text, "  %s: %s (%s%s)\n", finding->location(), finding->message(),
+        finding->bytes() > 0 ? "up to " + FormatBytes(finding->bytes()) + " each, " : "",
+        Count(finding->count(), "time"));
+  }
+}
+
+void AppendDiversions(const Report& report, std::string& text) {
+  if (!report.diverted().empty()) StrAppend(&text, "\nDiverted, so that nothing real changes\n");
+  const auto shown = FirstRows(report.diverted(), 2 * kRowsShown);
+  for (const Diversion* diversion : shown) {
+    StrAppendFormat(&text, "  %s: %s\n", diversion->action(), diversion->target());
+  }
+  if (const int64_t rest = report.diverted_size() - std::ssize(shown); rest > 0) {
+    StrAppendFormat(&text, "  and %d more, listed in the JSON report\n", rest);
+  }
+}
+
+}  // namespace
+
+std::string RenderText(const Report& report) {
+  std::string text = absl::StrCat("dryrun: ", Verdict(report), "\n");
+  for (const std::string& violation : report.violations()) {
+    StrAppend(&text, "Limit passed: ", violation, "\n");
+  }
+  if (EndedEarly(report)) StrAppend(&text, "The program ended early: ", report.error(), "\n");
+  for (const RankReport& rank : report.ranks()) AppendRank(report, rank, text);
+  AppendCompilations(report.compilations(), text);
+  AppendFindings(report, text);
+  AppendGuesses(report, text);
+  AppendDiversions(report, text);
+  if (!report.notes().empty()) StrAppend(&text, "\nNotes\n");
+  for (const std::string& note : report.notes()) StrAppend(&text, "  ", note, "\n");
+  return text;
+}
+
+std::string RenderJson(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  // Fails only for unresolvable Any fields, which our messages do not have.
+  static_cast<void>(google::protobuf::util::MessageToJsonString(message, &json, options));
+  return json;
+}
+
+int ExitStatus(const Report& report) {
+  if (EndedEarly(report)) return 1;
+  return report.fits() && report.violations().empty() ? 0 : 3;
+}
+
+}  // namespace dryrun
