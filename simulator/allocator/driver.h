@@ -1,0 +1,70 @@
+// One card's memory as its driver sees it: a byte count and addresses with nothing behind them.
+// Not thread-safe.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "tracing/bytes.h"
+
+namespace dryrun {
+
+using Address = int64_t;
+
+class Driver {
+ public:
+  explicit Driver(Bytes capacity, bool reuses_addresses = false, int device_index = 0)
+      : capacity_(capacity),
+        reuses_addresses_(reuses_addresses),
+        next_address_(kFirstAddress + device_index * kAddressesPerDevice) {}
+
+  Bytes capacity() const { return capacity_; }
+  Bytes available() const { return std::max<Bytes>(capacity_ - used_, 0); }
+
+  [[nodiscard]] bool Acquire(Bytes bytes) {
+    if (bytes > available() && !overcommitted_) return false;
+    used_ += bytes;
+    return true;
+  }
+  // For memory that the card's software takes without asking.
+  void Occupy(Bytes bytes) { used_ += bytes; }
+  void Release(Bytes bytes) { used_ -= bytes; }
+
+  // From now on every Acquire succeeds, so that a run can go on to show its full need.
+  void Overcommit() { overcommitted_ = true; }
+  bool overcommitted() const { return overcommitted_; }
+
+  Address TakeAddresses(Bytes size) {
+    if (scripted_address_) return *std::exchange(scripted_address_, std::nullopt);
+    if (std::vector<Address>& returned = returned_[size]; !returned.empty()) {
+      const Address address = returned.back();
+      returned.pop_back();
+      return address;
+    }
+    return std::exchange(next_address_, next_address_ + RoundUp(size, 2 * kMiB));
+  }
+  void ReturnAddresses(Address address, Bytes size) {
+    if (reuses_addresses_) returned_[size].push_back(address);
+  }
+  // The next range starts here, as it did on a recorded card.
+  void ScriptNextAddress(std::optional<Address> address) { scripted_address_ = address; }
+
+ private:
+  // Beyond any host mapping, so that code which dereferences a device pointer faults at once.
+  static constexpr Address kFirstAddress = Address{1} << 57;
+  static constexpr Address kAddressesPerDevice = Address{1} << 56;
+
+  const Bytes capacity_;
+  const bool reuses_addresses_;
+  Bytes used_ = 0;
+  bool overcommitted_ = false;
+  Address next_address_;
+  std::optional<Address> scripted_address_;
+  absl::flat_hash_map<Bytes, std::vector<Address>> returned_;
+};
+
+}  // namespace dryrun

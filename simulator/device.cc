@@ -1,0 +1,186 @@
+#include "simulator/device.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "simulator/profile.pb.h"
+#include "tracing/report.pb.h"
+#include "tracing/status.h"
+
+namespace dryrun {
+
+Device::Device(Card card, const Options& options)
+    : card_(std::move(card)),
+      options_(options),
+      driver_(card_.capacity(), card_.profile().allocator().reuses_addresses(), options.index),
+      allocator_(options.allocator, driver_, timeline_),
+      outside_(card_.runtime_overhead()) {
+  driver_.Occupy(outside_);
+  allocator_.hooks().on_empty_cache = [this] { ReleaseSeparateWorkspaces(); };
+  NotePeaks();
+}
+
+absl::StatusOr<Allocation*> Device::Allocate(Bytes size, const Context& context) {
+  if (size >= CachingAllocator::kImpossibleRequest) {
+    const std::string message = absl::AsciiStrToUpper(card_.profile().device_type()) +
+                                " out of memory. Tried to allocate more than 1EB memory.";
+    OutOfMemory(size, context, message).IgnoreError();
+    return absl::ResourceExhaustedError(message);
+  }
+  const AllocationRequest request{
+      .size = size,
+      .stream = context.stream,
+      .pool = active_pools_.empty() ? PoolId::kDefault : active_pools_.back(),
+      .stack = context.site.stack};
+  Block* block = allocator_.Allocate(request);
+  if (block == nullptr) {
+    DRYRUN_RETURN_IF_ERROR(
+        OutOfMemory(size, context, allocator_.OutOfMemoryText(size, options_.index)));
+    block = allocator_.Allocate(request);
+  }
+  NotePeaks();
+  Allocation* allocation = ledger_.Add(block, context.site, context.category);
+  allocation->device = options_.index;
+  return allocation;
+}
+
+void Device::Free(Allocation* allocation) {
+  allocator_.Free(allocation->block);
+  ledger_.Remove(allocation);
+}
+
+// OK if the run carries on, in which case no later request fails. A program that gets the error may
+// recover from it, so there the latest failure is the one that matters.
+absl::Status Device::OutOfMemory(Bytes requested, const Context& context, std::string message) {
+  if (!failure_ || options_.oom == OomPolicy::kRaise) {
+    failure_ = {context.site.stack, ledger_.step(), ledger_.phase(), requested, message};
+  }
+  if (options_.oom == OomPolicy::kRaise) return absl::ResourceExhaustedError(message);
+  driver_.Overcommit();
+  return absl::OkStatus();
+}
+
+absl::Status Device::Launch(const Kernel& kernel, const Context& context) {
+  if (kernel.uses_blas) DRYRUN_RETURN_IF_ERROR(EnsureBlasWorkspace(context));
+  if (kernel.workspace > 0) DRYRUN_RETURN_IF_ERROR(UseWorkspace(kernel.workspace, context));
+  if (!capturing()) timeline_.Launch(context.stream, kernel.duration);
+  return absl::OkStatus();
+}
+
+absl::Status Device::UseWorkspace(Bytes size, const Context& context) {
+  if (!options_.separate_workspaces) {
+    Context temporary = context;
+    temporary.category = Category::kTemporary;
+    const absl::StatusOr<Allocation*> workspace = Allocate(size, temporary);
+    if (workspace.ok()) Free(*workspace);
+    return workspace.status();
+  }
+  Bytes& held = separate_workspaces_[context.stream];
+  const Bytes needed = RoundUp(size + allocator_.config().request_pad, kSegmentUnit);
+  if (needed <= held) return absl::OkStatus();
+  timeline_.Synchronize();
+  driver_.Release(held);
+  outside_ -= std::exchange(held, 0);
+  if (!driver_.Acquire(needed)) {
+    DRYRUN_RETURN_IF_ERROR(OutOfMemory(
+        size, context,
+        absl::StrFormat("NPU out of memory. NPUWorkspaceAllocator tried to allocate %s(NPU %d; %s "
+                        "total capacity; %s free). If you want to reduce memory usage, take a try "
+                        "to set the environment variable TASK_QUEUE_ENABLE=1.",
+                        FormatBytes(needed), options_.index, FormatBytes(driver_.capacity()),
+                        FormatBytes(driver_.available()))));
+    driver_.Occupy(needed);
+  }
+  outside_ += held = needed;
+  NotePeaks();
+  return absl::OkStatus();
+}
+
+void Device::ReleaseSeparateWorkspaces() {
+  for (const auto& [stream, held] : std::exchange(separate_workspaces_, {})) {
+    driver_.Release(held);
+    outside_ -= held;
+  }
+}
+
+absl::Status Device::EnsureBlasWorkspace(const Context& context) {
+  Allocation*& held = blas_workspaces_[{context.stream, ledger_.phase() == Phase::kBackward}];
+  const Bytes size = card_.profile().blas_workspace_bytes();
+  if (held != nullptr || size == 0) return absl::OkStatus();
+  Context temporary = context;
+  temporary.category = Category::kTemporary;
+  const absl::StatusOr<Allocation*> workspace = Allocate(size, temporary);
+  if (workspace.ok()) held = *workspace;
+  return workspace.status();
+}
+
+absl::Status Device::BeginCapture(StreamId stream, PoolId pool) {
+  const char* refusal = nullptr;
+  if (capturing()) {
+    refusal = "A graph is already being captured on this card.";
+  } else if (options_.separate_workspaces) {
+    refusal =
+        "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture, please export "
+        "TASK_QUEUE_ENABLE=1/0.";
+  } else if (allocator_.config().expandable_pinned_memory) {
+    refusal = "ACLGraph capture is not supported when pin_memory_expandable_segments=True.";
+  } else if (stream == StreamId::kDefault) {
+    refusal = card_.is_cuda() ? "CUDA graphs must be captured on a non-default stream."
+                              : "NPU graphs must be captured on a non-default stream.";
+  }
+  if (refusal != nullptr) return absl::FailedPreconditionError(refusal);
+  capture_ = {stream, pool};
+  allocator_.RetainPool(pool);
+  allocator_.SetCapturing(true);
+  BeginPool(pool);
+  return absl::OkStatus();
+}
+
+absl::Status Device::EndCapture(StreamId stream) {
+  if (!capture_) return absl::FailedPreconditionError("No graph is being captured.");
+  if (stream != capture_->first) {
+    return absl::FailedPreconditionError("Capture must end on the same stream it began on.");
+  }
+  EndPool(capture_->second);
+  allocator_.SetCapturing(false);
+  capture_.reset();
+  return absl::OkStatus();
+}
+
+absl::Status Device::CheckHostMayWait() const {
+  if (!capturing()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "operation not permitted when stream is capturing: the host cannot wait for the card, or "
+      "read a tensor's value, during a graph capture");
+}
+
+void Device::NotePeaks() {
+  const Bytes reserved = allocator_.stats().reserved_bytes.all.current;
+  peak_reserved_ = std::max(peak_reserved_, reserved);
+  peak_total_ = std::max(peak_total_, reserved + outside_);
+}
+
+void Device::Describe(RankReport& report) const {
+  report.set_device_index(options_.index);
+  report.set_peak_allocated_bytes(ledger_.peak_bytes());
+  report.set_peak_reserved_bytes(peak_reserved_);
+  report.set_outside_allocator_bytes(peak_total_ - peak_reserved_);
+  report.set_capacity_bytes(driver_.capacity());
+  report.set_headroom_bytes(driver_.capacity() - peak_total_);
+  report.set_allocation_retries(allocator_.stats().num_alloc_retries);
+  Peak& peak = *report.mutable_peak();
+  ledger_.Describe(peak);
+  peak.set_fragmentation_bytes(peak_reserved_ - ledger_.peak_bytes());
+  peak.set_runtime_overhead_bytes(report.outside_allocator_bytes());
+  if (!failure_) return;
+  dryrun::OutOfMemory& failure = *report.mutable_out_of_memory();
+  failure.set_location(LocationOf(failure_->stack));
+  failure.set_step(failure_->step);
+  failure.set_phase(NameOf(failure_->phase));
+  failure.set_requested_bytes(failure_->requested);
+  failure.set_message(failure_->message);
+}
+
+}  // namespace dryrun

@@ -1,0 +1,106 @@
+// One virtual card: its memory, its streams and the record of its peak. Not thread-safe; the
+// Simulator that owns it serialises access.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/status/statusor.h"
+#include "simulator/allocator/caching_allocator.h"
+#include "simulator/card.h"
+#include "simulator/ledger.h"
+#include "simulator/timeline.h"
+
+namespace dryrun {
+
+class RankReport;
+
+enum class OomPolicy : uint8_t {
+  kReport,  // note the first failure, then serve every request to learn the full need
+  kRaise,   // fail where the card would
+};
+
+// Where, and on whose behalf, work is issued.
+struct Context {
+  int device = 0;
+  StreamId stream = StreamId::kDefault;
+  Site site;
+  // Overrides what the allocation's lifetime would imply.
+  std::optional<Category> category;
+};
+
+class Device {
+ public:
+  struct Options {
+    int index = 0;
+    AllocatorConfig allocator;
+    OomPolicy oom = OomPolicy::kReport;
+    // TASK_QUEUE_ENABLE=2.
+    bool separate_workspaces = false;
+  };
+
+  Device(Card card, const Options& options);
+
+  // Requires size > 0.
+  absl::StatusOr<Allocation*> Allocate(Bytes size, const Context& context);
+  void Free(Allocation* allocation);
+  absl::Status Launch(const Kernel& kernel, const Context& context);
+
+  // Requests go to the innermost pool begun and not yet ended.
+  void BeginPool(PoolId pool) { active_pools_.push_back(pool); }
+  void EndPool(PoolId pool) { std::erase(active_pools_, pool); }
+
+  // A graph capture: launches are recorded and not run, and allocate from `pool`, which the graph
+  // holds until it releases it.
+  absl::Status BeginCapture(StreamId stream, PoolId pool);
+  absl::Status EndCapture(StreamId stream);
+  bool capturing() const { return capture_.has_value(); }
+  // Fails during a capture, where the host must not wait for the card.
+  absl::Status CheckHostMayWait() const;
+
+  CachingAllocator& allocator() { return allocator_; }
+  Driver& driver() { return driver_; }
+  Timeline& timeline() { return timeline_; }
+  Ledger& ledger() { return ledger_; }
+  Bytes peak_reserved_bytes() const { return peak_reserved_; }
+
+  void Describe(RankReport& report) const;
+
+ private:
+  struct Failure {
+    StackId stack;
+    int64_t step;
+    Phase phase;
+    Bytes requested;
+    std::string message;
+  };
+
+  absl::Status OutOfMemory(Bytes requested, const Context& context, std::string message);
+  absl::Status UseWorkspace(Bytes size, const Context& context);
+  absl::Status EnsureBlasWorkspace(const Context& context);
+  void ReleaseSeparateWorkspaces();
+  void NotePeaks();
+
+  const Card card_;
+  const Options options_;
+  Driver driver_;
+  Timeline timeline_;
+  CachingAllocator allocator_;
+  Ledger ledger_;
+  std::vector<PoolId> active_pools_;
+  std::optional<std::pair<StreamId, PoolId>> capture_;
+  // One grow-only block for each stream.
+  absl::btree_map<StreamId, Bytes> separate_workspaces_;
+  // By stream, and by whether backward's thread owns it.
+  absl::btree_map<std::pair<StreamId, bool>, Allocation*> blas_workspaces_;
+  Bytes outside_ = 0;
+  Bytes peak_reserved_ = 0;
+  Bytes peak_total_ = 0;
+  std::optional<Failure> failure_;
+};
+
+}  // namespace dryrun

@@ -1,0 +1,24 @@
+// What a real card's memory snapshot would have reserved on another card or under other settings.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "tracing/report.pb.h"
+#include "tracing/trace.pb.h"
+
+namespace dryrun {
+
+struct ReplayOptions {
+  // Default: a card of the kind whose allocator reproduces the snapshot best.
+  std::optional<std::string> device;
+  // Default: the recorded settings.
+  std::optional<std::string> alloc_conf;
+  // What the snapshot says of its own settings, if anything.
+  std::string recorded_alloc_conf;
+};
+
+absl::StatusOr<Report> ReplaySnapshot(const Snapshot& snapshot, const ReplayOptions& options);
+
+}  // namespace dryrun

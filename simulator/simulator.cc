@@ -1,0 +1,212 @@
+#include "simulator/simulator.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/str_cat.h"
+#include "simulator/profile.pb.h"
+#include "tracing/status.h"
+#include "tracing/trace_file.h"
+
+namespace dryrun {
+namespace {
+
+bool VariableIs(const char* name, absl::string_view value) {
+  return absl::NullSafeStringView(std::getenv(name)) == value;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Simulator>> Simulator::Create(SimulatorOptions options) {
+  absl::StatusOr<Card> card = Card::Load(options.device);
+  if (!card.ok()) return card.status();
+  return std::shared_ptr<Simulator>(new Simulator(std::move(options), *std::move(card)));
+}
+
+Simulator::Simulator(SimulatorOptions options, Card card)
+    : options_(std::move(options)),
+      card_(std::move(card)),
+      host_reads_(options_.warn),
+      jit_compile_(card_.profile().jit_compile()),
+      internal_formats_(card_.profile().internal_formats()) {}
+
+Simulator::~Simulator() { StopTrace().IgnoreError(); }
+
+absl::Status Simulator::EnsureDevice(int index) {
+  if (index < 0 || index >= kMaxDevices) {
+    return absl::OutOfRangeError(absl::StrCat("invalid device index ", index));
+  }
+  if (devices_[index] != nullptr) return absl::OkStatus();
+  const absl::StatusOr<std::string> settings = AllocatorSettingsFromEnvironment(card_.profile());
+  DRYRUN_RETURN_IF_ERROR(settings.status());
+  const absl::StatusOr<AllocatorConfig> config = ParseAllocatorConfig(card_.profile(), *settings);
+  DRYRUN_RETURN_IF_ERROR(config.status());
+  const bool separate_workspaces = card_.profile().allocator().workspace_allocator() &&
+                                   VariableIs("TASK_QUEUE_ENABLE", "2") &&
+                                   !VariableIs("ASCEND_LAUNCH_BLOCKING", "1");
+  devices_[index] = std::make_unique<Device>(
+      card_, Device::Options{index, *config, options_.oom, separate_workspaces});
+  Device& device = *devices_[index];
+  if (options_.level == 0) device.driver().Overcommit();
+  for (int64_t step = 0; step < steps_; ++step) device.ledger().CompleteStep();
+  device.ledger().EnterPhase(phase_);
+  ConnectTrace(index);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Allocation*> Simulator::Allocate(Bytes size, const Context& context) {
+  const std::scoped_lock lock(mutex_);
+  DRYRUN_RETURN_IF_ERROR(EnsureDevice(context.device));
+  return devices_[context.device]->Allocate(size, context);
+}
+
+void Simulator::Free(Allocation* allocation) {
+  const std::scoped_lock lock(mutex_);
+  devices_[allocation->device]->Free(allocation);
+}
+
+void Simulator::Tag(Allocation* allocation, Category category, ScopeId scope) {
+  const std::scoped_lock lock(mutex_);
+  allocation->category = category;
+  allocation->tagged = true;
+  if (scope != ScopeId::kNone) allocation->site.scope = scope;
+}
+
+absl::Status Simulator::Launch(const std::shared_ptr<const Kernel>& kernel,
+                               const Context& context) {
+  DRYRUN_RETURN_IF_ERROR(kernel->support);
+  const std::scoped_lock lock(mutex_);
+  DRYRUN_RETURN_IF_ERROR(EnsureDevice(context.device));
+  Device& device = *devices_[context.device];
+  if (kernel->runs_on_host) {
+    DRYRUN_RETURN_IF_ERROR(device.CheckHostMayWait());
+    if (VariableIs("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")) {
+      return absl::UnimplementedError(
+          absl::StrCat("the operator ", kernel->operation.name, " has no kernel on ", card_.name(),
+                       ", and TORCH_NPU_FALLBACK_CPU_DISABLE=1 forbids running it on the CPU"));
+    }
+  } else if (jit_compile_ || kernel->legacy ||
+             (kernel->legacy_if_internal_formats && internal_formats_)) {
+    if (device.capturing()) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "Cannot run aclop operators during NPU graph capture. Current working aclop is ",
+          kernel->operation.name, ". Try torch.npu.config.allow_internal_format = False."));
+    }
+    compile_log_.Record(kernel, context.site, phase_);
+  }
+  ++launches_;
+  if (!kernel->has_workspace_evidence) {
+    ++launches_without_evidence_;
+    operators_without_evidence_.insert(kernel->operation.name);
+  }
+  for (const PortabilityIssue& issue : kernel->issues) Tally(issue, context.site.stack);
+  return device.Launch(*kernel, context);
+}
+
+absl::Status Simulator::WithDevice(int index, absl::FunctionRef<absl::Status(Device&)> visit) {
+  const std::scoped_lock lock(mutex_);
+  DRYRUN_RETURN_IF_ERROR(EnsureDevice(index));
+  return visit(*devices_[index]);
+}
+
+void Simulator::EnterPhase(Phase phase) {
+  const std::scoped_lock lock(mutex_);
+  phase_ = phase;
+  for (const auto& device : devices_) {
+    if (device != nullptr) device->ledger().EnterPhase(phase);
+  }
+}
+
+void Simulator::CompleteStep() {
+  const std::scoped_lock lock(mutex_);
+  ++steps_;
+  compile_log_.CompleteStep();
+  for (const auto& device : devices_) {
+    if (device != nullptr) device->ledger().CompleteStep();
+  }
+}
+
+void Simulator::Record(GraphCompilerEvent event) {
+  const std::scoped_lock lock(mutex_);
+  compile_log_.Record(std::move(event));
+}
+
+void Simulator::AddIssue(const PortabilityIssue& issue, StackId stack) {
+  const std::scoped_lock lock(mutex_);
+  Tally(issue, stack);
+}
+
+void Simulator::Tally(const PortabilityIssue& issue, StackId stack) {
+  IssueTally& tally = issues_[{stack, issue.kind, issue.message}];
+  ++tally.count;
+  tally.bytes = std::max(tally.bytes, issue.bytes);
+}
+
+void Simulator::AddNote(const std::string& note) {
+  const std::scoped_lock lock(mutex_);
+  notes_.insert(note);
+}
+
+void Simulator::AddDiversion(const std::string& action, const std::string& target) {
+  const std::scoped_lock lock(mutex_);
+  diversions_.emplace(action, target);
+}
+
+absl::Status Simulator::StartTrace(const std::string& path) {
+  DRYRUN_RETURN_IF_ERROR(StopTrace());
+  absl::StatusOr<std::unique_ptr<TraceWriter>> writer = TraceWriter::Create(path);
+  DRYRUN_RETURN_IF_ERROR(writer.status());
+  const std::scoped_lock lock(mutex_);
+  trace_ = *std::move(writer);
+  for (int index = 0; index < kMaxDevices; ++index) ConnectTrace(index);
+  return absl::OkStatus();
+}
+
+absl::Status Simulator::StopTrace() {
+  const std::scoped_lock lock(mutex_);
+  const std::unique_ptr<TraceWriter> writer = std::move(trace_);
+  for (int index = 0; index < kMaxDevices; ++index) ConnectTrace(index);
+  return writer == nullptr ? absl::OkStatus() : writer->Flush();
+}
+
+void Simulator::ConnectTrace(int index) {
+  if (devices_[index] == nullptr) return;
+  auto& on_event = devices_[index]->allocator().hooks().on_event;
+  on_event = nullptr;
+  if (trace_ == nullptr) return;
+  on_event = [writer = trace_.get(), index](const AllocatorEvent& event) {
+    TraceEvent& entry = writer->Add(event.stack);
+    entry.set_action(static_cast<TraceEvent::Action>(event.action));
+    entry.set_device(index);
+    entry.set_address(event.address);
+    entry.set_size(event.size);
+    entry.set_stream(static_cast<int64_t>(event.stream));
+  };
+}
+
+absl::Status Simulator::TakeSnapshot(bool with_history, Snapshot& snapshot) {
+  const std::scoped_lock lock(mutex_);
+  absl::flat_hash_set<uint32_t> stacks;
+  for (int index = 0; index < kMaxDevices; ++index) {
+    if (devices_[index] != nullptr) devices_[index]->allocator().AddSegmentsTo(snapshot, index);
+  }
+  for (const SnapshotSegment& segment : snapshot.segments()) {
+    for (const SnapshotBlock& block : segment.blocks()) stacks.insert(block.stack());
+  }
+  for (const uint32_t stack : stacks) *snapshot.add_stacks() = ToTraceStack(StackId{stack});
+  if (!with_history || trace_ == nullptr) return absl::OkStatus();
+  DRYRUN_RETURN_IF_ERROR(trace_->Flush());
+  return ReadTrace(trace_->path(), snapshot);
+}
+
+Simulator::Progress Simulator::progress() {
+  const std::scoped_lock lock(mutex_);
+  Progress result{.steps = steps_, .launches = launches_};
+  for (const auto& device : devices_) {
+    if (device == nullptr) continue;
+    result.peak_reserved = std::max(result.peak_reserved, device->peak_reserved_bytes());
+  }
+  return result;
+}
+
+}  // namespace dryrun

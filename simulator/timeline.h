@@ -1,0 +1,51 @@
+// A model of when one card's streams finish their work, relative to the host that feeds them.
+//
+// The host runs ahead of the card, so an event is usually still pending when the next request
+// reaches the allocator. That decides when a block shared between streams can be reused. The times
+// are estimates and repeat exactly from run to run. Not thread-safe.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+
+#include "absl/container/flat_hash_map.h"
+#include "simulator/ids.h"
+
+namespace dryrun {
+
+using Seconds = double;
+
+class Timeline {
+ public:
+  void Launch(StreamId stream, Seconds duration) {
+    Seconds& oldest = in_flight_[launches_++ % in_flight_.size()];
+    host_ = std::max(host_ + kLaunchCost, oldest);
+    Seconds& busy_until = busy_until_[stream];
+    oldest = busy_until = std::max(busy_until, host_) + duration;
+  }
+
+  // When an event recorded on `stream` now would complete.
+  Seconds Record(StreamId stream) { return std::max(busy_until_[stream], host_); }
+  bool Completed(Seconds event) const { return event <= host_; }
+
+  void StreamWait(StreamId stream, Seconds event) {
+    busy_until_[stream] = std::max(busy_until_[stream], event);
+  }
+  void HostWait(Seconds event) { host_ = std::max(host_, event); }
+  void Synchronize() {
+    for (const auto& [stream, busy_until] : busy_until_) HostWait(busy_until);
+  }
+
+ private:
+  // What an eager framework spends on the host for one operator.
+  static constexpr Seconds kLaunchCost = 10e-6;
+
+  Seconds host_ = 0;
+  absl::flat_hash_map<StreamId, Seconds> busy_until_;
+  // The host blocks once this many launches are unfinished.
+  std::array<Seconds, 1024> in_flight_{};
+  size_t launches_ = 0;
+};
+
+}  // namespace dryrun
