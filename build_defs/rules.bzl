@@ -9,12 +9,29 @@ def dryrun_binary(name, **kwargs):
     # Line tables let a host-read warning name its source line.
     native.cc_binary(name = name, copts = _COPTS + ["-g1"], **kwargs)
 
-def dryrun_test(name, deps, **kwargs):
+def dryrun_test(name, srcs, deps, **kwargs):
+    """A test that compiles `srcs` as one file, because GoogleMock's headers cost more than a suite.
+
+    Args:
+      name: the resulting cc_test.
+      srcs: .cc files of this package.
+      deps: libraries beside GoogleTest.
+      **kwargs: passed to cc_test.
+    """
+    native.genrule(
+        name = name + "_unity",
+        srcs = srcs,
+        outs = [name + "_unity.cc"],
+        cmd = """printf '#include "%s"\\n' $(SRCS) > $@""",
+    )
+    native.cc_library(name = name + "_suites", textual_hdrs = srcs)
     native.cc_test(
         name = name,
         size = "small",
-        copts = _COPTS + ["-g1"],
-        deps = deps + ["@system//:gtest"],
+        srcs = [name + "_unity.cc"],
+        # GCC takes a fixture in an included file for one in a header.
+        copts = _COPTS + ["-g1", "-Wno-subobject-linkage"],
+        deps = deps + [name + "_suites", "@system//:gtest"],
         **kwargs
     )
 

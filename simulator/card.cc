@@ -164,8 +164,9 @@ absl::StatusOr<Card> Card::Load(absl::string_view name_or_path) {
 
 std::vector<Card> Card::BuiltIn() {
   std::vector<Card> cards;
-  for (const Profile& profile : GetCatalogue().card())
+  for (const Profile& profile : GetCatalogue().card()) {
     cards.push_back(FromProfile(profile).value());
+  }
   return cards;
 }
 

@@ -23,7 +23,9 @@ Device::Device(Card card, const Options& options)
 }
 
 absl::StatusOr<Allocation*> Device::Allocate(Bytes size, const Context& context) {
-  if (size >= CachingAllocator::kImpossibleRequest) {
+  // A run that carries on past a failure must also stop somewhere, or its counters would overflow.
+  const Bytes reserved = allocator_.stats().reserved_bytes.all.current;
+  if (size >= CachingAllocator::kImpossibleRequest - reserved) {
     const std::string message = absl::AsciiStrToUpper(card_.profile().device_type()) +
                                 " out of memory. Tried to allocate more than 1EB memory.";
     OutOfMemory(size, context, message).IgnoreError();

@@ -67,6 +67,8 @@ class Device {
   Timeline& timeline() { return timeline_; }
   Ledger& ledger() { return ledger_; }
   Bytes peak_reserved_bytes() const { return peak_reserved_; }
+  // Whether anything asked it for memory, with or without success.
+  bool used() const { return peak_reserved_ > 0 || failure_.has_value(); }
 
   void Describe(RankReport& report) const;
 

@@ -89,7 +89,7 @@ void Ledger::EnterPhase(Phase phase) {
   // Only now is it clear that the phase before was a training forward pass, and not inference.
   if (phase == Phase::kBackward && phase_ != Phase::kOptimizer) {
     for (Allocation* freed : freed_since_peak_) {
-      if (MadeInThisPhase(*freed) && freed->category == Category::kActivation) {
+      if (!freed->tagged && MadeInThisPhase(*freed) && freed->category == Category::kActivation) {
         freed->category = Category::kTemporary;
       }
     }

@@ -57,7 +57,7 @@ void Simulator::DescribeMemory(Report& report) {
   Device idle(card_, {});
   std::vector<Device*> used;
   for (const auto& device : devices_) {
-    if (device != nullptr && device->peak_reserved_bytes() > 0) used.push_back(device.get());
+    if (device != nullptr && device->used()) used.push_back(device.get());
   }
   if (used.empty()) used.push_back(devices_[0] != nullptr ? devices_[0].get() : &idle);
   for (Device* device : used) {

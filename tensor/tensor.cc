@@ -185,6 +185,11 @@ Values Tensor::Read(absl::string_view operation) const {
   }
   Values values = Gather();
   if (simulator != nullptr) {
+    ThrowIfError(simulator->WithDevice(0, [](Device& device) {
+      DRYRUN_RETURN_IF_ERROR(device.CheckHostMayWait());
+      device.timeline().HostWait(device.timeline().Record(StreamId::kDefault));
+      return absl::OkStatus();
+    }));
     simulator->host_reads().Record(
         {CurrentSite().stack, operation, knowledge() != Knowledge::kExact},
         [&] { return Spell(values, dtype_); });

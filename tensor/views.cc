@@ -1,4 +1,5 @@
 // Tensors that look at another's storage in a different way.
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -21,6 +22,10 @@ int64_t Wrap(absl::string_view operation, int64_t index, int64_t size) {
   throw StatusError(absl::InvalidArgumentError(absl::StrCat(operation, ": cannot view [",
                                                             absl::StrJoin(from, ", "), "] as [",
                                                             absl::StrJoin(to, ", "), "]")));
+}
+
+bool HasNegativeSize(const Shape& shape) {
+  return std::ranges::any_of(shape, [](int64_t size) { return size < 0; });
 }
 
 }  // namespace
@@ -65,7 +70,7 @@ Tensor Tensor::Transpose(int64_t first, int64_t second) const {
 
 Tensor Tensor::Expand(const Shape& shape) const {
   const int64_t added = std::ssize(shape) - rank();
-  if (added < 0) ThrowMismatch("Expand", shape_, shape);
+  if (added < 0 || HasNegativeSize(shape)) ThrowMismatch("Expand", shape_, shape);
   Tensor view = *this;
   view.shape_ = shape;
   view.strides_.assign(shape.size(), 0);
@@ -87,7 +92,9 @@ Tensor Tensor::Contiguous() const {
 }
 
 Tensor Tensor::Reshape(const Shape& shape) const {
-  if (ElementCount(shape) != elements()) ThrowMismatch("Reshape", shape_, shape);
+  if (HasNegativeSize(shape) || ElementCount(shape) != elements()) {
+    ThrowMismatch("Reshape", shape_, shape);
+  }
   Tensor view = Contiguous();
   view.shape_ = shape;
   view.strides_.assign(shape.size(), 1);

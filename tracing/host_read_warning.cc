@@ -24,7 +24,8 @@ std::string SourceLine(const Frame& frame) {
 // The postfix expression that `text` ends with, such as `(a > 0).sum()` or `x[0].y`.
 absl::string_view TrailingOperand(absl::string_view text) {
   size_t start = text.size();
-  for (int depth = 0; start > 0; --start) {
+  int depth = 0;
+  for (; start > 0; --start) {
     const char c = text[start - 1];
     if (c == ')' || c == ']') {
       ++depth;
@@ -34,7 +35,9 @@ absl::string_view TrailingOperand(absl::string_view text) {
       break;
     }
   }
-  return text.substr(start);
+  // An open bracket, or a leading dot, means that the expression began on an earlier line.
+  text.remove_prefix(start);
+  return depth > 0 || absl::StartsWith(text, ".") ? "" : text;
 }
 
 }  // namespace

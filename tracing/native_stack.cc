@@ -1,11 +1,18 @@
 #include "tracing/native_stack.h"
 
-#define BOOST_STACKTRACE_USE_BACKTRACE
+#include <backtrace.h>
+
+#include <algorithm>
+#include <boost/core/demangle.hpp>
 #include <boost/stacktrace.hpp>
+#include <cstdint>
+#include <iterator>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/hash/hash.h"
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 
 namespace dryrun {
 namespace {
@@ -27,21 +34,54 @@ bool IsInfrastructure(absl::string_view function) {
          absl::StartsWith(function, "boost::") || absl::StartsWith(function, "absl::");
 }
 
-Frame Symbolize(const boost::stacktrace::frame& return_address) {
+void IgnoreError(void* /*data*/, const char* /*message*/, int /*number*/) {}
+
+// Boost's own lookup skips inlined calls, and reads the debug information again for each thread.
+backtrace_state* DebugInformation() {
+  static backtrace_state* const state =
+      backtrace_create_state(nullptr, /*threaded=*/1, IgnoreError, nullptr);
+  return state;
+}
+
+// The calls that were inlined at `address`, innermost first, and then the function that holds them.
+// Names are as the compiler wrote them: mangled, or bare for one that is local to its file.
+Frames LookUp(uintptr_t address) {
+  Frames frames;
+  const auto add_frame = [](void* data, uintptr_t, const char* file, int line, const char* name) {
+    static_cast<Frames*>(data)->push_back(
+        {.file = std::string(absl::NullSafeStringView(file)),
+         .line = line,
+         .function = std::string(absl::NullSafeStringView(name))});
+    return 0;
+  };
+  backtrace_pcinfo(DebugInformation(), address, add_frame, IgnoreError, &frames);
+  if (frames.empty()) frames.emplace_back();
+  const auto set_name = [](void* data, uintptr_t, const char* name, uintptr_t, uintptr_t) {
+    if (name != nullptr) static_cast<Frame*>(data)->function = name;
+  };
+  backtrace_syminfo(DebugInformation(), address, set_name, IgnoreError, &frames.back());
+  return frames;
+}
+
+Frames Symbolize(const boost::stacktrace::frame& return_address) {
   // One byte back is still inside the call, whose line is wanted.
-  const boost::stacktrace::frame call(static_cast<const char*>(return_address.address()) - 1);
-  Frame frame{.file = call.source_file(),
-              .line = static_cast<int>(call.source_line()),
-              .function = call.name(),
-              .native = true};
-  if (frame.function.empty() || IsInfrastructure(frame.function) ||
-      absl::StartsWith(frame.file, "/usr/include/")) {
-    frame.origin = Frame::Origin::kFramework;
-  } else if (frame.file.empty()) {
-    frame.origin = Frame::Origin::kLibrary;
+  Frames frames = LookUp(reinterpret_cast<uintptr_t>(return_address.address()) - 1);
+  absl::flat_hash_set<std::string> framework_files;
+  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
+    frame->native = true;
+    frame->function = boost::core::demangle(frame->function.c_str());
+    if (frame->function.empty() || IsInfrastructure(frame->function) ||
+        absl::StartsWith(frame->file, "/usr/include/") || framework_files.contains(frame->file)) {
+      frame->origin = Frame::Origin::kFramework;
+      framework_files.insert(frame->file);
+    } else if (frame->file.empty()) {
+      frame->origin = Frame::Origin::kLibrary;
+    }
+    // Bazel compiles in a folder of this name.
+    frame->file = std::string(absl::StripPrefix(frame->file, "/proc/self/cwd/"));
+    if (frame->file.empty()) frame->file = frame->function;
   }
-  if (frame.file.empty()) frame.file = frame.function;
-  return frame;
+  return frames;
 }
 
 }  // namespace
@@ -52,7 +92,7 @@ StackId CaptureNativeStack() {
   for (const auto& frame : trace) hash = absl::HashOf(hash, frame.address());
   return InternStack(hash, [trace = std::move(trace)] {
     Frames frames;
-    for (const auto& frame : trace) frames.push_back(Symbolize(frame));
+    for (const auto& frame : trace) std::ranges::move(Symbolize(frame), std::back_inserter(frames));
     return frames;
   });
 }

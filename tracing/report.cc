@@ -225,6 +225,7 @@ std::string RenderJson(const google::protobuf::Message& message) {
 
 int ExitStatus(const Report& report) {
   if (EndedEarly(report)) return 1;
+  if (report.outcome() == Report::DIED_OF_OUT_OF_MEMORY) return 3;
   return report.fits() && report.violations().empty() ? 0 : 3;
 }
 

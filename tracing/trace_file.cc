@@ -45,6 +45,7 @@ absl::Status ReadTrace(const std::string& path, Snapshot& snapshot) {
     TraceChunk chunk;
     const bool whole =
         google::protobuf::util::ParseDelimitedFromZeroCopyStream(&chunk, &stream, &at_end);
+    if (file.bad()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path));
     if (at_end) return absl::OkStatus();
     if (whole && chunk.format_version() > kTraceFormatVersion) {
       return absl::InvalidArgumentError(absl::StrCat(path, " was written by a newer dryrun"));

@@ -27,8 +27,9 @@ class Player {
     allocator_.hooks().on_event = [this](const AllocatorEvent& event) {
       const bool changes_segments = event.action >= AllocatorAction::kSegmentAlloc &&
                                     event.action != AllocatorAction::kOutOfMemory;
-      if (changes_segments)
+      if (changes_segments) {
         ++own_changes_[{static_cast<int>(event.action), event.address, event.size}];
+      }
     };
     for (index_ = 0; index_ < recording_.events.size(); ++index_) Step(recording_.events[index_]);
     CompareSegmentEvents();

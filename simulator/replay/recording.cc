@@ -18,6 +18,10 @@ using Segments = absl::btree_map<Address, SnapshotSegment>;
 // Keeps sums of sizes and addresses far from overflow.
 constexpr Bytes kLargestSize = Bytes{1} << 46;
 constexpr Address kLargestAddress = Address{1} << 62;
+constexpr Bytes kLargestTotal = Bytes{1} << 59;
+// Each card is replayed several times over, and each stream reserves addresses for a whole card.
+constexpr size_t kMostDevices = 64;
+constexpr size_t kMostStreams = 4096;
 
 absl::Status CheckRange(Address address, Bytes size) {
   if (address >= 0 && address < kLargestAddress && size >= 0 && size < kLargestSize) {
@@ -25,6 +29,31 @@ absl::Status CheckRange(Address address, Bytes size) {
   }
   return absl::InvalidArgumentError(
       absl::StrCat("it has an impossible range of ", size, " bytes at ", address));
+}
+
+absl::Status CheckAmounts(const Snapshot& snapshot) {
+  Bytes total = 0;
+  absl::btree_set<int64_t> streams;
+  const auto add = [&](Address address, Bytes size, int64_t stream) {
+    DRYRUN_RETURN_IF_ERROR(CheckRange(address, size));
+    total += size;
+    streams.insert(stream);
+    if (total < kLargestTotal && streams.size() <= kMostStreams) return absl::OkStatus();
+    return absl::InvalidArgumentError("it has more bytes or more streams than any card");
+  };
+  for (const SnapshotSegment& segment : snapshot.segments()) {
+    DRYRUN_RETURN_IF_ERROR(add(segment.address(), segment.size(), segment.stream()));
+    for (const SnapshotBlock& block : segment.blocks()) {
+      DRYRUN_RETURN_IF_ERROR(CheckRange(block.address(), block.size()));
+      DRYRUN_RETURN_IF_ERROR(CheckRange(block.address(), block.requested_size()));
+    }
+  }
+  for (const TraceEvent& event : snapshot.events()) {
+    DRYRUN_RETURN_IF_ERROR(add(event.address(), event.size(), event.stream()));
+    // Its address is a count of free bytes.
+    if (event.action() == TraceEvent::OOM) DRYRUN_RETURN_IF_ERROR(CheckRange(0, event.address()));
+  }
+  return absl::OkStatus();
 }
 
 Address End(const SnapshotSegment& segment) { return segment.address() + segment.size(); }
@@ -38,11 +67,13 @@ Segments::iterator Containing(Segments& segments, Address address) {
 // An event does not name its pool. Expandable pools lie far apart, so the nearest run tells.
 bool IsSmall(const TraceEvent& event, const Segments& final_segments) {
   if (event.action() == TraceEvent::SEGMENT_FREE) return event.size() == kSmallSegment;
-  const auto nearest = std::ranges::min_element(final_segments, {}, [&event](const auto& entry) {
-    return std::max(entry.first - event.address(), event.address() - End(entry.second));
-  });
-  return nearest == final_segments.end() ? event.size() < kDefaultLargeSegment
-                                         : nearest->second.small();
+  if (final_segments.empty()) return event.size() < kDefaultLargeSegment;
+  const auto above = final_segments.upper_bound(event.address());
+  if (above == final_segments.begin()) return above->second.small();
+  const SnapshotSegment& below = std::prev(above)->second;
+  const bool above_is_nearer = above != final_segments.end() &&
+                               above->first - event.address() < event.address() - End(below);
+  return (above_is_nearer ? above->second : below).small();
 }
 
 void UndoMap(const TraceEvent& event, Segments& segments) {
@@ -80,18 +111,14 @@ absl::Status RewindDevice(const Snapshot& snapshot, Recording& recording) {
   absl::btree_map<Address, SnapshotBlock> in_use;
   for (const SnapshotSegment& segment : snapshot.segments()) {
     if (segment.device() != recording.device) continue;
-    DRYRUN_RETURN_IF_ERROR(CheckRange(segment.address(), segment.size()));
     (segments[segment.address()] = segment).clear_blocks();
     recording.expandable |= segment.expandable();
     for (const SnapshotBlock& block : segment.blocks()) {
-      DRYRUN_RETURN_IF_ERROR(CheckRange(block.address(), block.size()));
-      DRYRUN_RETURN_IF_ERROR(CheckRange(block.address(), block.requested_size()));
       if (block.state() != SnapshotBlock::INACTIVE) in_use[block.address()] = block;
     }
   }
   const Segments final_segments = segments;
   for (auto event = recording.events.rbegin(); event != recording.events.rend(); ++event) {
-    DRYRUN_RETURN_IF_ERROR(CheckRange(event->address(), event->size()));
     const TraceEvent::Action action = event->action();
     recording.expandable |= action == TraceEvent::SEGMENT_MAP;
     if (action == TraceEvent::ALLOC) in_use.erase(event->address());
@@ -133,12 +160,16 @@ absl::Status RewindDevice(const Snapshot& snapshot, Recording& recording) {
 }  // namespace
 
 absl::StatusOr<std::vector<Recording>> Rewind(const Snapshot& snapshot) {
+  DRYRUN_RETURN_IF_ERROR(CheckAmounts(snapshot));
   absl::btree_map<int, Recording> by_device;
   for (const SnapshotSegment& segment : snapshot.segments()) by_device[segment.device()];
   for (const TraceEvent& event : snapshot.events()) {
     by_device[event.device()].events.push_back(event);
   }
   if (by_device.empty()) return absl::InvalidArgumentError("it has no segments and no history");
+  if (by_device.size() > kMostDevices) {
+    return absl::InvalidArgumentError(absl::StrCat("it has ", by_device.size(), " cards"));
+  }
   std::vector<Recording> recordings;
   for (auto& [device, recording] : by_device) {
     recording.device = device;

@@ -59,7 +59,8 @@ std::optional<Bytes> Summarize(const Recording& recording, const Playback& check
   std::optional<Bytes> usable;
   for (const TraceEvent& event : recording.events) {
     peak = std::max(peak, reserved += ReservedChange(event));
-    if (event.action() == TraceEvent::OOM && !usable) usable = reserved + event.address();
+    if (event.action() == TraceEvent::OOM && !usable)
+      usable = std::max<Bytes>(reserved, 0) + event.address();
   }
   replay.set_recorded_peak_reserved_bytes(peak);
   replay.set_recorded_out_of_memory(usable.has_value());
@@ -136,7 +137,7 @@ absl::Status ReplayDevice(const Snapshot& snapshot, const Recording& recording,
   }
   for (const char* conf : {"", "expandable_segments:True", "max_split_size_mb:128",
                            "max_split_size_mb:512", "roundup_power2_divisions:4"}) {
-    if (conf == settings) continue;
+    if (conf == settings || !ParseAllocatorConfig(card->profile(), conf).ok()) continue;
     const Playback other = play(conf);
     Alternative& alternative = *replay.add_alternatives();
     alternative.set_alloc_conf(conf);
