@@ -1,0 +1,213 @@
+// dryrun._core: the simulator for Python. Messages cross as serialised protobuf.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "bindings/python/last_words.h"
+#include "bindings/python/python_sites.h"
+#include "google/protobuf/descriptor.pb.h"
+#include "simulator/profile.pb.h"
+#include "simulator/replay/replay.h"
+#include "simulator/session.h"
+#include "tracing/report.h"
+#include "tracing/status.h"
+#include "tracing/trace_file.h"
+
+namespace dryrun::python {
+namespace {
+
+namespace py = pybind11;
+
+template <typename Message>
+Message Parse(const std::string& bytes) {
+  Message message;
+  if (!message.ParseFromString(bytes)) throw py::value_error("damaged " + message.GetTypeName());
+  return message;
+}
+
+py::bytes Serialize(const google::protobuf::Message& message) {
+  return message.SerializeAsString();
+}
+
+// Through sys.stderr, which notebooks and test runners replace.
+void WarnInPython(absl::string_view text) {
+  const py::gil_scoped_acquire gil;
+  const py::object message = py::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace");
+  PySys_FormatStderr("%U", message.ptr());
+}
+
+// Turns a function of (Device&, args...) into a method of Simulator that takes the card's index.
+template <typename... Args>
+auto OnDevice(absl::Status (*function)(Device&, Args...)) {
+  return [function](Simulator& simulator, int index, Args... args) {
+    ThrowIfError(
+        simulator.WithDevice(index, [&](Device& device) { return function(device, args...); }));
+  };
+}
+
+template <typename Result>
+auto FromDevice(Result (*function)(Device&)) {
+  return [function](Simulator& simulator, int index) {
+    Result result{};
+    ThrowIfError(simulator.WithDevice(index, [&](Device& device) {
+      result = function(device);
+      return absl::OkStatus();
+    }));
+    return result;
+  };
+}
+
+void BindAllocatorControls(py::class_<Simulator, std::shared_ptr<Simulator>>& simulator) {
+  simulator
+      .def("memory_fraction",
+           FromDevice(+[](Device& device) { return device.allocator().config().memory_fraction; }))
+      .def("set_memory_fraction", OnDevice(+[](Device& device, double fraction) {
+             device.allocator().SetMemoryFraction(fraction);
+             return absl::OkStatus();
+           }))
+      .def("configure_allocator",
+           [](Simulator& self, int index, const std::string& settings) {
+             AllocatorConfig config =
+                 ValueOrThrow(ParseAllocatorConfig(self.card().profile(), settings));
+             ThrowIfError(self.WithDevice(index, [&config](Device& device) {
+               const AllocatorConfig& before = device.allocator().config();
+               config.memory_fraction = std::min(config.memory_fraction, before.memory_fraction);
+               device.allocator().Configure(config);
+               return absl::OkStatus();
+             }));
+           })
+      .def("retain_pool", OnDevice(+[](Device& device, int64_t pool, bool lend, bool no_split) {
+             device.allocator().RetainPool(PoolId{pool}, {lend, no_split});
+             return absl::OkStatus();
+           }))
+      .def("release_pool", OnDevice(+[](Device& device, int64_t pool) {
+             device.allocator().ReleasePool(PoolId{pool});
+             return absl::OkStatus();
+           }))
+      .def("begin_pool", OnDevice(+[](Device& device, int64_t pool) {
+             device.BeginPool(PoolId{pool});
+             return absl::OkStatus();
+           }))
+      .def("end_pool", OnDevice(+[](Device& device, int64_t pool) {
+             device.EndPool(PoolId{pool});
+             return absl::OkStatus();
+           }))
+      .def("begin_capture", OnDevice(+[](Device& device, int64_t stream, int64_t pool) {
+             return device.BeginCapture(StreamId{stream}, PoolId{pool});
+           }))
+      .def("end_capture", OnDevice(+[](Device& device, int64_t stream) {
+             return device.EndCapture(StreamId{stream});
+           }))
+      .def("capturing", FromDevice(+[](Device& device) { return device.capturing(); }));
+}
+
+void BindSimulator(py::module_& module) {
+  py::class_<Simulator, std::shared_ptr<Simulator>> simulator(module, "Simulator");
+  simulator
+      .def(py::init([](const std::string& device, int level, bool raise_oom,
+                       std::optional<Bytes> budget, bool strict,
+                       std::optional<int64_t> max_compilations) {
+        return ValueOrThrow(
+            Simulator::Create({.device = device,
+                               .level = level,
+                               .oom = raise_oom ? OomPolicy::kRaise : OomPolicy::kReport,
+                               .budget = budget,
+                               .strict = strict,
+                               .max_compilations = max_compilations,
+                               .warn = WarnInPython}));
+      }))
+      .def("profile", [](const Simulator& self) { return Serialize(self.card().profile()); })
+      .def("check_allocator_settings",
+           [](const Simulator& self) {
+             const Profile& profile = self.card().profile();
+             ValueOrThrow(ParseAllocatorConfig(
+                 profile, ValueOrThrow(AllocatorSettingsFromEnvironment(profile))));
+           })
+      .def("complete_step", &Simulator::CompleteStep)
+      .def_property("jit_compile", &Simulator::jit_compile, &Simulator::set_jit_compile)
+      .def_property("internal_formats", &Simulator::internal_formats,
+                    &Simulator::set_internal_formats)
+      .def("record_graph_event",
+           [](Simulator& self, int kind, const std::string& location, const std::string& reason) {
+             self.Record({static_cast<GraphCompilerEvent::Kind>(kind), location, reason});
+           })
+      .def("add_note", &Simulator::AddNote)
+      .def("add_diversion", &Simulator::AddDiversion)
+      .def("start_trace",
+           [](Simulator& self, const std::string& path) { ThrowIfError(self.StartTrace(path)); })
+      .def("stop_trace", [](Simulator& self) { ThrowIfError(self.StopTrace()); })
+      .def("snapshot",
+           [](Simulator& self, bool with_history) {
+             Snapshot snapshot;
+             ThrowIfError(self.TakeSnapshot(with_history, snapshot));
+             return Serialize(snapshot);
+           })
+      .def("progress",
+           [](Simulator& self) {
+             const Simulator::Progress progress = self.progress();
+             return std::tuple(progress.steps, progress.launches, progress.peak_reserved);
+           })
+      .def("report", [](Simulator& self, int outcome, const std::string& error) {
+        return Serialize(self.MakeReport(static_cast<Outcome>(outcome), error));
+      });
+  BindAllocatorControls(simulator);
+  module.def("attach", Attach);
+  module.def("detach", Detach);
+  module.def("report_on_crash", ReportOnCrash);
+}
+
+void BindMessages(py::module_& module) {
+  module.def("file_descriptors", [] {
+    std::vector<py::bytes> files;
+    for (const auto* type : {Report::descriptor(), Snapshot::descriptor(), Profile::descriptor()}) {
+      google::protobuf::FileDescriptorProto file;
+      type->file()->CopyTo(&file);
+      files.push_back(Serialize(file));
+    }
+    return files;
+  });
+  module.def("built_in_profiles", [] {
+    std::vector<py::bytes> profiles;
+    for (const Card& card : Card::BuiltIn()) profiles.push_back(Serialize(card.profile()));
+    return profiles;
+  });
+  module.def("render_text",
+             [](const std::string& bytes) { return RenderText(Parse<Report>(bytes)); });
+  module.def("render_json",
+             [](const std::string& bytes) { return RenderJson(Parse<Report>(bytes)); });
+  module.def("exit_status",
+             [](const std::string& bytes) { return ExitStatus(Parse<Report>(bytes)); });
+  module.def("read_trace", [](const std::string& path) {
+    Snapshot snapshot;
+    ThrowIfError(ReadTrace(path, snapshot));
+    return Serialize(snapshot);
+  });
+  module.def("replay", [](const std::string& snapshot, std::optional<std::string> device,
+                          std::optional<std::string> alloc_conf, std::string recorded) {
+    return Serialize(ValueOrThrow(
+        ReplaySnapshot(Parse<Snapshot>(snapshot),
+                       {std::move(device), std::move(alloc_conf), std::move(recorded)})));
+  });
+  module.def("parse_bytes", [](const std::string& text) { return ValueOrThrow(ParseBytes(text)); });
+  module.def("format_bytes", FormatBytes);
+}
+
+void TranslateStatus(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    std::rethrow_exception(exception);
+  } catch (const StatusError& error) {
+    py::set_error(
+        error.code() == absl::StatusCode::kInvalidArgument ? PyExc_ValueError : PyExc_RuntimeError,
+        error.what());
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  py::register_local_exception_translator(TranslateStatus);
+  BindSimulator(module);
+  BindMessages(module);
+  BindSites(module);
+}
+
+}  // namespace dryrun::python

@@ -1,0 +1,127 @@
+// The device's Python module. dryrun.pytorch builds torch.npu and torch.cuda on it.
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "bindings/torch/contents.h"
+#include "bindings/torch/derivatives.h"
+#include "bindings/torch/format_cast.h"
+#include "bindings/torch/generator.h"
+#include "bindings/torch/host_memory.h"
+#include "bindings/torch/install.h"
+
+namespace dryrun::pytorch {
+namespace {
+
+// Replacing kernels is the point, so PyTorch need not warn of it.
+struct QuietRegistration : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+void Install(bool cuda) {
+  QuietRegistration quiet;
+  const c10::WarningUtils::WarningHandlerGuard guard(&quiet);
+  ChooseBackend(cuda);
+  InstallAllocator();
+  InstallDeviceGuard();
+  InstallHooks();
+  InstallHostMemory();
+  InstallOperators();
+  InstallStorageOperators();
+  InstallHostReads();
+  cuda ? InstallCudaAttention() : InstallAscendOperators();
+}
+
+// Returns the tensor's scope, so that its gradient and optimizer state can share it.
+ScopeId Tag(py::handle object, Category category, ScopeId scope) {
+  if (!THPVariable_Check(object.ptr())) return scope;
+  const Buffer* buffer = BufferOf(THPVariable_Unpack(object.ptr()));
+  if (buffer == nullptr) return scope;
+  buffer->simulator->Tag(buffer->allocation, category, scope);
+  return buffer->allocation->site.scope;
+}
+
+// From its first run on, a model computes with no weights, however small.
+void TagModule(py::handle module, uint32_t scope) {
+  const py::dict attributes = module.attr("__dict__");
+  for (const auto& [kind, is_weight] :
+       {std::pair("_parameters", true), std::pair("_buffers", false)}) {
+    if (!attributes.contains(kind) || !py::isinstance<py::dict>(attributes[kind])) continue;
+    for (const auto& [name, object] : py::dict(attributes[kind])) {
+      Tag(object, Category::kParameter, ScopeId{scope});
+      if (!is_weight || !THPVariable_Check(object.ptr())) continue;
+      const at::Tensor& weight = THPVariable_Unpack(object.ptr());
+      if (BufferOf(weight) != nullptr && weight.is_floating_point() && weight.numel() > 1)
+        Forget(weight);
+    }
+  }
+}
+
+void TagOptimizer(const py::list& groups, const py::dict& state) {
+  for (const py::handle group : groups) {
+    for (const py::handle parameter : group["params"]) {
+      const ScopeId scope = Tag(parameter, Category::kParameter, ScopeId::kNone);
+      const at::Tensor& gradient = THPVariable_Unpack(parameter.ptr()).mutable_grad();
+      if (const Buffer* buffer = gradient.defined() ? BufferOf(gradient) : nullptr) {
+        buffer->simulator->Tag(buffer->allocation, Category::kGradient, scope);
+      }
+      PyObject* own = PyDict_GetItem(state.ptr(), parameter.ptr());
+      if (own == nullptr || !PyDict_Check(own)) continue;
+      for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(own)) {
+        Tag(value, Category::kOptimizerState, scope);
+      }
+    }
+  }
+}
+
+void TranslateError(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    std::rethrow_exception(exception);
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(exception);
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_device, module) {
+  py::register_local_exception_translator(TranslateError);
+  module.def("install", Install);
+  module.def("install_autocast", InstallAutocast);
+  module.def("install_fused_operator", InstallFusedOperator);
+  module.def("install_derivative", [](const std::string& name, std::string backward,
+                                      std::vector<std::string> gradients,
+                                      std::map<std::string, int> outputs) {
+    InstallDerivative(name, {std::move(backward), std::move(gradients), std::move(outputs)});
+  });
+  module.def("adopt_operator", AdoptOperator);
+
+  module.def("set_device_counts", SetDeviceCounts);
+  module.def("device_count", VisibleDevices);
+  module.def("resolve", Resolve);
+  module.def("set_device", [](c10::DeviceIndex index) { SetCurrentDevice(Resolve(index)); });
+  module.def("default_generator", DefaultGenerator);
+  module.def("resize_storage", ResizeStorage);
+
+  module.def("set_in_optimizer", SetInOptimizer);
+  module.def("tag_module", TagModule);
+  module.def("tag_optimizer", TagOptimizer);
+  module.def("tag_parameter", [](const at::Tensor& parameter) {
+    MarkHostWeights(parameter);
+    if (const Buffer* buffer = BufferOf(parameter)) {
+      buffer->simulator->Tag(buffer->allocation, Category::kParameter);
+    }
+  });
+
+  module.def("initialises_lazily", InitialisesLazily);
+  module.def("fill_with_weights", FillWithWeights);
+  module.def("forget", Forget);
+  module.def("storage_has_values", HasValues);
+  module.def("has_values", [](const at::Tensor& tensor) { return HasValues(tensor.storage()); });
+
+  module.def("format_cast", FormatCast);
+  module.def("format_of",
+             [](const at::Tensor& tensor) { return static_cast<int>(FormatOf(tensor)); });
+}
+
+}  // namespace dryrun::pytorch

@@ -1,0 +1,9 @@
+// The heavy headers that nearly every file here needs. It is precompiled, because users wait for
+// this folder to compile against their PyTorch.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "simulator/simulator.h"

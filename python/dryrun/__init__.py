@@ -1,0 +1,96 @@
+"""A virtual Ascend NPU: learn a job's memory, compilations and failures with no card.
+
+`mock` stays in production code, so importing this package loads no framework and nothing native
+unless MS_SIMULATION_LEVEL asks for a dry run.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False  # `typing` alone would take most of the import's time
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+    from typing import Any
+
+    from dryrun.migration import (
+        apply_attention_fallback,
+        attention_fallback,
+        prepare_for_inference,
+        restore_attention_fallback,
+        use_npu,
+    )
+    from dryrun.session import Run
+
+__all__ = [
+    "apply_attention_fallback",
+    "attention_fallback",
+    "mock",
+    "prepare_for_inference",
+    "restore_attention_fallback",
+    "set_simulation",
+    "simulate",
+    "use_npu",
+]
+
+LEVEL_VARIABLE = "MS_SIMULATION_LEVEL"
+# MindSpore runs these levels on a real card.
+REAL_CARD_LEVELS = ("2", "3")
+
+
+def mock(value: Any, *args: Any) -> Any:
+    """Returns `value` in a dry run, and otherwise what `args` give.
+
+    `mock(True, (a > 0.5).any)` calls a lone callable, `mock(True, a[0, 0] > 0.5)` returns a lone
+    value, and `mock(3, f, x, y)` returns `f(x, y)`. In a dry run nothing is called.
+    """
+    if os.environ.get(LEVEL_VARIABLE):
+        return value
+    if not args:
+        raise TypeError("mock needs the real value, or a callable that gives it, after the mock one")
+    first, *rest = args
+    return first(*rest) if rest or callable(first) else first
+
+
+def set_simulation() -> None:
+    """Starts a dry run that lasts, and reports, until the process ends.
+
+    DRYRUN_DEVICE chooses the card. Calling it again changes nothing.
+    """
+    from dryrun import session
+
+    session.run_until_exit(level=1)
+    os.environ[LEVEL_VARIABLE] = "1"
+
+
+def simulate(device: str | os.PathLike[str] = "910b3", **options: Any) -> AbstractContextManager[Run]:
+    """A dry run on a fresh card for the length of a `with` block. Then read `run.report`.
+
+    The options are those of `dryrun run`: oom, budget, steps, strict, max_compilations, transfer and
+    allow_uploads.
+    """
+    from dryrun import session
+
+    return session.simulate(session.Options(device=os.fspath(device), **options))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'dryrun' has no attribute '{name}'")
+    from dryrun import migration
+
+    return getattr(migration, name)
+
+
+def _attach_if_asked() -> None:
+    level = os.environ.get(LEVEL_VARIABLE)
+    # The command starts its own run, with the options it was given.
+    is_command = sys.orig_argv[1:3] == ["-m", "dryrun"] or sys.argv[0].endswith(f"{os.sep}dryrun")
+    if level and level not in REAL_CARD_LEVELS and not is_command:
+        from dryrun import session
+
+        session.run_until_exit(level=0 if level == "0" else 1)
+
+
+_attach_if_asked()

@@ -1,0 +1,3 @@
+from dryrun.cli import main
+
+main()

@@ -1,0 +1,9 @@
+"""Errors that dryrun raises itself."""
+
+
+class SetupError(Exception):
+    """The dry run cannot start or go on. The message is one line that says what to change."""
+
+
+class StepLimitReached(BaseException):
+    """Ends the program after --steps. Like SystemExit, it passes `except Exception`."""

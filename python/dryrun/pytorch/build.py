@@ -1,0 +1,156 @@
+"""Compiles the PyTorch device against the installed PyTorch, once, into the user's cache.
+
+A PyTorch extension works only with the release it was compiled for, and an isolated wheel build
+cannot know which that will be. The cache key covers PyTorch, Python and our sources, so any
+mismatch ends in a rebuild. `python -m dryrun.pytorch.build` does the work ahead of time.
+"""
+
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+
+import filelock
+import platformdirs
+import torch
+
+from dryrun import _core
+from dryrun.errors import SetupError
+
+_OLDEST_TORCH = "2.11"
+_NATIVE = Path(_core.__file__).parent / "_native"
+_SOURCES = _NATIVE / "src"
+_TORCH = Path(torch.__file__).parent
+
+
+def compiler_flags() -> list[str]:
+    return [
+        "-std=c++20",
+        "-O2",
+        "-DNDEBUG",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-fvisibility-inlines-hidden",
+        "-DAT_PER_OPERATOR_HEADERS",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-I{_SOURCES}",
+        f"-isystem{_TORCH / 'include'}",
+        f"-isystem{_TORCH / 'include/torch/csrc/api/include'}",
+        f"-isystem{sysconfig.get_path('include')}",
+    ]
+
+
+def load() -> ModuleType:
+    spec = importlib.util.spec_from_file_location("_device", build())
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def build() -> Path:
+    if torch.__version__ < _OLDEST_TORCH:
+        raise SetupError(f"PyTorch {_OLDEST_TORCH} or later is needed, not {torch.__version__}")
+    cache = Path(os.environ.get("DRYRUN_CACHE_DIR") or platformdirs.user_cache_dir("npu-dryrun"))
+    library = cache / f"device-torch{torch.__version__}-{_fingerprint()}.so"
+    if library.exists():
+        return library
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(cache / "build.lock"):
+            if not library.exists():
+                _compile(cache / "build", library)
+    except OSError as error:
+        raise SetupError(f"cannot build in {cache} ({error}); set DRYRUN_CACHE_DIR") from error
+    return library
+
+
+def _fingerprint() -> str:
+    digest = hashlib.sha256(f"{torch.version.git_version} {sys.hexversion}".encode())
+    for folder in ("bindings", "simulator", "tensor", "tracing", "absl/base/internal"):
+        for path in sorted((_SOURCES / folder).rglob("*.*")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(folder: Path, library: Path) -> None:
+    compiler = os.environ.get("CXX", "c++")
+    if shutil.which(shlex.split(compiler)[0]) is None:
+        raise SetupError(f"a C++20 compiler is needed, and {compiler} was not found; install g++")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise SetupError("Python's headers are needed; install python3-dev")
+    print(
+        f"dryrun: compiling the virtual device for PyTorch {torch.__version__}; "
+        "this takes a minute or two, once",
+        file=sys.stderr,
+    )
+    folder.mkdir(exist_ok=True)
+    (folder / "prelude.h").write_text('#include "bindings/torch/prelude.h"\n')
+    (folder / "build.ninja").write_text(_ninja_file(compiler))
+    # A compiler of PyTorch's headers takes about 1.5 GiB.
+    jobs = str(min(len(os.sched_getaffinity(0)), 6))
+    result = subprocess.run(
+        [sys.executable, "-m", "ninja", "-j", jobs, "-k", "0"],
+        cwd=folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+    if result.returncode != 0:
+        (folder / "build.log").write_bytes(result.stdout)
+        raise SetupError(
+            f"the virtual device does not compile against PyTorch {torch.__version__}; "
+            f"see {folder / 'build.log'}"
+        )
+    (folder / "device.so").replace(library)
+    if "DRYRUN_KEEP_BUILD" not in os.environ:
+        shutil.rmtree(folder)
+
+
+def _ninja_file(compiler: str) -> str:
+    def command(arguments: list[str]) -> str:
+        return shlex.join(arguments).replace("$", "$$")
+
+    def path(source: Path) -> str:
+        return str(source).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+    # All of these are loaded before the device is, so it needs no search path of its own.
+    libraries = [
+        "-Wl,--as-needed",
+        *(str(library) for library in sorted((_NATIVE / "lib").glob("lib*"))),
+        f"-L{_TORCH / 'lib'}",
+        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
+    ]
+    sources = sorted((_SOURCES / "bindings/torch").glob("*.cc"), key=lambda s: s.stem != "module")
+    objects = " ".join(f"{source.stem}.o" for source in sources)
+    return "\n".join(
+        [
+            "rule compile",
+            f"  command = {compiler} {command(compiler_flags())} -MMD -MF $out.d $how $in -o $out",
+            "  depfile = $out.d",
+            "rule link",
+            f"  command = {compiler} -shared $in {command(libraries)} -o $out",
+            "build prelude.h.gch: compile prelude.h",
+            "  how = -x c++-header",
+            *(
+                f"build {source.stem}.o: compile {path(source)} | prelude.h.gch\n"
+                "  how = -include prelude.h -c"
+                for source in sources
+            ),
+            f"build device.so: link {objects}",
+            "",
+        ]
+    )
+
+
+if __name__ == "__main__":
+    try:
+        build()
+    except SetupError as error:
+        sys.exit(f"dryrun: {error}")

@@ -1,0 +1,182 @@
+"""One dry run: a simulator, and everything attached to the process on its behalf."""
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dryrun import LEVEL_VARIABLE, _core, messages
+from dryrun.errors import SetupError, StepLimitReached
+
+DEVICE_VARIABLE = "DRYRUN_DEVICE"
+# Set for child processes, which stay quiet unless they use a card themselves.
+_PARENT_VARIABLE = "DRYRUN_PARENT"
+
+_runs: list["Run"] = []
+
+_core.set_standard_library(sysconfig.get_path("stdlib"))
+_core.add_framework_folder(f"{Path(__file__).parent}{os.sep}")
+_core.add_framework_folder("<frozen ")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str = "910b3"
+    oom: str = "report"
+    budget: int | str | None = None
+    steps: int | None = None
+    strict: bool = False
+    max_compilations: int | None = None
+    transfer: bool = False
+    allow_uploads: bool = False
+    level: int = 1
+
+
+class Run:
+    """`report` is the protobuf report: live while the run lasts, and fixed once it has ended."""
+
+    def __init__(self, options: Options) -> None:
+        if options.oom not in ("report", "raise"):
+            raise ValueError(f"oom must be 'report' or 'raise', not {options.oom!r}")
+        budget = options.budget
+        self.options = options
+        self.simulator = _core.Simulator(
+            options.device,
+            options.level,
+            options.oom == "raise",
+            _core.parse_bytes(budget) if isinstance(budget, str) else budget,
+            options.strict,
+            options.max_compilations,
+        )
+        self.profile = messages.Profile.FromString(self.simulator.profile())
+        if options.transfer and self.profile.device_type != "npu":
+            raise ValueError(f"--transfer moves a script to an NPU, and {options.device} is none")
+        # Whether the whole run is being traced for an output file.
+        self.traced = False
+        # Undoes, when the run ends, whatever was changed for it.
+        self.cleanup = contextlib.ExitStack()
+        self._process = os.getpid()
+        self._final_report: bytes | None = None
+
+    @property
+    def report(self) -> Any:
+        return messages.Report.FromString(self._final_report or self.simulator.report(0, ""))
+
+    @functools.cached_property
+    def scratch(self) -> Path:
+        """A folder that goes away with the run."""
+        return Path(tempfile.mkdtemp(prefix="dryrun-")).resolve()
+
+    def start(self) -> None:
+        from dryrun import patches
+
+        self.cleanup.callback(_core.detach, _core.attach(self.simulator))
+        _runs.append(self)
+        self.cleanup.callback(_runs.remove, self)
+        self.cleanup.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+        try:
+            self.set_variable(LEVEL_VARIABLE, str(self.options.level))
+            is_file = Path(self.options.device).is_file()
+            self.set_variable(
+                DEVICE_VARIABLE,
+                str(Path(self.options.device).resolve()) if is_file else self.options.device,
+            )
+            self.set_variable(_PARENT_VARIABLE, str(self._process))
+            patches.apply(self, outermost=len(_runs) == 1)
+        except BaseException:
+            self.cleanup.close()
+            raise
+
+    def finish(self, error: BaseException | None = None) -> bytes:
+        """Ends the run and returns its serialised report."""
+        if self._final_report is None:
+            self._final_report = self.simulator.report(*_outcome(error))
+            # A forked child shares the scratch folder, which is its parent's to remove.
+            if self.in_own_process:
+                self.cleanup.close()
+        return self._final_report
+
+    @property
+    def in_own_process(self) -> bool:
+        return os.getpid() == self._process
+
+    def set_variable(self, name: str, value: str) -> None:
+        before = os.environ.get(name)
+        os.environ[name] = value
+        if before is None:
+            self.cleanup.callback(os.environ.pop, name, None)
+        else:
+            self.cleanup.callback(os.environ.__setitem__, name, before)
+
+    def record_diversion(self, action: str, target: object) -> None:
+        self.simulator.add_diversion(action, _printable(str(target)))
+
+
+def active() -> Run | None:
+    return _runs[-1] if _runs else None
+
+
+def current() -> Run:
+    if not _runs:
+        raise SetupError("the virtual device cannot be used after its dry run has ended")
+    return _runs[-1]
+
+
+@contextlib.contextmanager
+def simulate(options: Options) -> Iterator[Run]:
+    run = Run(options)
+    run.start()
+    try:
+        yield run
+    except BaseException as error:
+        run.finish(error)
+        if not isinstance(error, StepLimitReached):
+            raise
+    run.finish()
+
+
+def run_until_exit(level: int) -> None:
+    if _runs:
+        return
+    is_child = _PARENT_VARIABLE in os.environ
+    run = Run(Options(device=os.environ.get(DEVICE_VARIABLE) or Options.device, level=level))
+    run.start()
+
+    def report() -> None:
+        used = run.simulator.progress()[2] > 0
+        # An interactive session keeps the last error that it survived.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        text = _core.render_text(run.finish(error))
+        if run.in_own_process and (used or not is_child):
+            sys.stderr.write(text)
+
+    atexit.register(report)
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _outcome(error: BaseException | None) -> tuple[int, str]:
+    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+        return messages.Report.FINISHED, ""
+    if isinstance(error, StepLimitReached):
+        return messages.Report.STOPPED_AT_STEP_LIMIT, ""
+    if isinstance(error, KeyboardInterrupt):
+        return messages.Report.INTERRUPTED, "it was interrupted"
+    summary = _printable(f"{type(error).__name__}: {error}".partition("\n")[0])
+    torch = sys.modules.get("torch")
+    cause: BaseException | None = error
+    while cause is not None:
+        if torch is not None and isinstance(cause, torch.OutOfMemoryError):
+            return messages.Report.DIED_OF_OUT_OF_MEMORY, summary
+        cause = cause.__cause__
+    return messages.Report.FAILED, summary

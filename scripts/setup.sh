@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# Installs what a fresh Debian machine lacks. Each part does nothing when it is already there.
+# Usage: scripts/setup.sh (system | linters | bazel | python EXTRA [GROUP...])
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+apt_install() {
+  local missing=()
+  for package in "$@"; do
+    dpkg-query -W -f='${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  local root=()
+  ((EUID == 0)) || root=(sudo)
+  "${root[@]}" apt-get update -qq
+  "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+case "$1" in
+  system)
+    apt_install g++ cmake ninja-build pkg-config python3-dev python3-venv libabsl-dev libprotobuf-dev \
+      protobuf-compiler libboost-stacktrace-dev libgtest-dev libgmock-dev libbenchmark-dev
+    ;;
+  linters)
+    apt_install clang-format-22 clang-tidy-22
+    ;;
+  bazel)
+    if [[ ! -x .tools/bin/bazel ]]; then
+      command -v micromamba >/dev/null || {
+        echo "Bazel comes from conda-forge: install micromamba, or run 'make BAZEL=bazelisk'." >&2
+        exit 1
+      }
+      micromamba create -q -y -p "$PWD/.tools" -c conda-forge --override-channels \
+        "bazel=$(cat .bazelversion)" buildifier actionlint >/dev/null
+    fi
+    # Debian's copies of the two rule sets that Bazel would otherwise download.
+    apt_install bazel-rules-cc bazel-rules-java
+    cat >.bazelrc.local <<RC
+startup --server_javabase=$PWD/.tools/lib/jvm
+common --override_repository=rules_cc=/usr/share/bazel/rules/cc
+common --override_repository=rules_java=/usr/share/bazel/rules/java
+RC
+    ;;
+  python)
+    [[ -x .venv/bin/uv ]] || { python3 -m venv .venv && .venv/bin/pip install -q uv; }
+    groups=()
+    for group in build "${@:3}"; do groups+=(--group "$group"); done
+    .venv/bin/uv pip install -q --python .venv -r pyproject.toml --extra "$2" "${groups[@]}"
+    PATH="$PWD/.venv/bin:$PATH" .venv/bin/uv pip install -q --python .venv --no-deps \
+      --no-build-isolation --reinstall -Cbuild-dir=build/wheel -e .
+    ;;
+  *)
+    echo "unknown part: $1" >&2
+    exit 2
+    ;;
+esac
