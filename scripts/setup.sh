@@ -46,7 +46,7 @@ RC
     [[ -x .venv/bin/uv ]] || { python3 -m venv .venv && .venv/bin/pip install -q uv; }
     groups=()
     for group in build "${@:3}"; do groups+=(--group "$group"); done
-    .venv/bin/uv pip install -q --python .venv -r pyproject.toml --extra "$2" "${groups[@]}"
+    .venv/bin/uv pip install -q --python .venv --compile-bytecode -r pyproject.toml --extra "$2" "${groups[@]}"
     PATH="$PWD/.venv/bin:$PATH" .venv/bin/uv pip install -q --python .venv --no-deps \
       --no-build-isolation --reinstall -Cbuild-dir=build/wheel -e .
     ;;

@@ -10,6 +10,8 @@ constexpr int64_t kHostCopyBudget = 512 * kMiB;
 constexpr int64_t kAlwaysKeptBytes = 256 * kKiB;
 std::atomic<int64_t> host_copy_bytes = 0;
 
+thread_local std::optional<CapturedWrites> captured_writes;
+
 class CountingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
@@ -196,6 +198,27 @@ void Forget(const at::Tensor& tensor) {
     Store(tensor, Filler(tensor.sizes(), tensor.scalar_type()), Knowledge::kGuessed);
   } else {
     contents = {};
+  }
+}
+
+void CapturedWrites::Begin() { captured_writes.emplace(); }
+
+CapturedWrites CapturedWrites::End() {
+  return std::exchange(captured_writes, std::nullopt).value_or(CapturedWrites());
+}
+
+CapturedWrites* CapturedWrites::Current() { return captured_writes ? &*captured_writes : nullptr; }
+
+void CapturedWrites::Add(const at::Tensor& written) {
+  Forget(written);
+  storages_.push_back(written.storage().getWeakStorageImpl());
+}
+
+void CapturedWrites::ForgetAll() const {
+  const ContentsLock lock;
+  for (const auto& weak : storages_) {
+    const c10::intrusive_ptr<c10::StorageImpl> storage = weak.lock();
+    if (Buffer* buffer = storage ? BufferOf(storage->data_ptr()) : nullptr) buffer->contents = {};
   }
 }
 

@@ -39,4 +39,21 @@ void Store(const at::Tensor& tensor, const at::Tensor& values, Knowledge knowled
 void StoreUniform(const at::Tensor& tensor, const c10::Scalar& value, Knowledge knowledge);
 void Forget(const at::Tensor& tensor);
 
+// A captured kernel does not run, and each replay runs it on other inputs. So nothing stays known
+// of the tensors that it writes, however exact they were.
+class CapturedWrites {
+ public:
+  // Collects this thread's writes from Begin to End.
+  static void Begin();
+  static CapturedWrites End();
+  // Null outside a capture.
+  static CapturedWrites* Current();
+
+  void Add(const at::Tensor& written);
+  void ForgetAll() const;
+
+ private:
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
+};
+
 }  // namespace dryrun::pytorch

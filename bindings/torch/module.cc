@@ -96,6 +96,11 @@ PYBIND11_MODULE(_device, module) {
   });
   module.def("adopt_operator", AdoptOperator);
 
+  module.attr("most_devices") = Simulator::kMaxDevices;
+  module.def("reset_thread", [] {
+    ResetThread();
+    CapturedWrites::End();
+  });
   module.def("set_device_counts", SetDeviceCounts);
   module.def("device_count", VisibleDevices);
   module.def("resolve", Resolve);
@@ -118,6 +123,10 @@ PYBIND11_MODULE(_device, module) {
   module.def("forget", Forget);
   module.def("storage_has_values", HasValues);
   module.def("has_values", [](const at::Tensor& tensor) { return HasValues(tensor.storage()); });
+
+  py::class_<CapturedWrites>(module, "CapturedWrites").def("forget", &CapturedWrites::ForgetAll);
+  module.def("begin_captured_writes", CapturedWrites::Begin);
+  module.def("end_captured_writes", CapturedWrites::End);
 
   module.def("format_cast", FormatCast);
   module.def("format_of",

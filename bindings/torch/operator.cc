@@ -162,6 +162,8 @@ void InstallOperators() {
 }
 
 void AdoptOperator(const std::string& qualified_name) {
+  static auto* const adopted = new absl::flat_hash_set<std::string>;
+  if (!adopted->insert(qualified_name).second) return;
   Kernels(qualified_name.substr(0, qualified_name.find("::")), DispatchKey::BackendSelect)
       .impl(qualified_name.c_str(), torch::CppFunction::makeFromBoxedFunction<PreferFakeKernel>());
 }

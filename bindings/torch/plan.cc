@@ -70,7 +70,7 @@ at::Tensor ToMeta(const at::Tensor& tensor) {
 
 Stack CallMeta(const Operator& op, Stack stack) {
   const PlainDispatch plain;
-  op.handle.callBoxedForDispatchKey(c10::DispatchKey::Meta, stack);
+  op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
   return stack;
 }
 

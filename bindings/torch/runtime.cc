@@ -79,6 +79,8 @@ void SetDeviceCounts(int visible, int addressable) {
 
 int VisibleDevices() { return SimulatorIfAny() == nullptr ? 0 : visible_devices.load(); }
 
+void ResetThread() { GetThreadState() = {}; }
+
 c10::DeviceIndex Resolve(c10::DeviceIndex index) {
   if (index < 0) return GetThreadState().device;
   if (index < visible_devices) return index;

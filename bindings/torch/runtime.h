@@ -36,6 +36,9 @@ Simulator& GetSimulator();
 void SetDeviceCounts(int visible, int addressable);
 int VisibleDevices();
 
+// Forgets the device, streams and phase that an earlier run left this thread with.
+void ResetThread();
+
 // Checks an index, and turns -1 into the current device's.
 c10::DeviceIndex Resolve(c10::DeviceIndex index);
 void SetCurrentDevice(c10::DeviceIndex index);

@@ -117,7 +117,8 @@ void CheckEmbeddingIndices(const Call& call) {
   const int64_t rows = call.arguments[0].toTensor().size(0);
   TORCH_CHECK_INDEX(lowest.item<int64_t>() >= 0 && highest.item<int64_t>() < rows,
                     "index out of range in embedding: the table has ", rows,
-                    " rows, and the indices run from ", lowest.item<int64_t>(), " to ", highest.item<int64_t>());
+                    " rows, and the indices run from ", lowest.item<int64_t>(), " to ",
+                    highest.item<int64_t>());
 }
 
 }  // namespace
@@ -142,6 +143,10 @@ torch::jit::Stack HostArguments(const Call& call,
 
 void SetOutputValues(const Call& call) {
   const Operator& op = call.op;
+  if (CapturedWrites* capture = CapturedWrites::Current()) {
+    for (const at::Tensor& output : call.outputs) capture->Add(output);
+    return;
+  }
   if (op.is_fill) {
     const ContentsLock lock;
     StoreUniform(call.outputs[0], call.arguments.size() > 1 ? call.arguments[1].toScalar() : 0,

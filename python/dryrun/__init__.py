@@ -48,7 +48,9 @@ def mock(value: Any, *args: Any) -> Any:
     if os.environ.get(LEVEL_VARIABLE):
         return value
     if not args:
-        raise TypeError("mock needs the real value, or a callable that gives it, after the mock one")
+        raise TypeError(
+            "mock needs the real value, or a callable that gives it, after the mock one"
+        )
     first, *rest = args
     return first(*rest) if rest or callable(first) else first
 
@@ -64,7 +66,9 @@ def set_simulation() -> None:
     os.environ[LEVEL_VARIABLE] = "1"
 
 
-def simulate(device: str | os.PathLike[str] = "910b3", **options: Any) -> AbstractContextManager[Run]:
+def simulate(
+    device: str | os.PathLike[str] = "910b3", **options: Any
+) -> AbstractContextManager[Run]:
     """A dry run on a fresh card for the length of a `with` block. Then read `run.report`.
 
     The options are those of `dryrun run`: oom, budget, steps, strict, max_compilations, transfer and

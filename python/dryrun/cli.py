@@ -54,7 +54,9 @@ class _RunCommand(click.Command):
     metavar="NAME|FILE",
     help="A card from `dryrun devices`, or a profile file.",
 )
-@click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop after N optimizer steps.")
+@click.option(
+    "--steps", type=click.IntRange(min=1), metavar="N", help="Stop after N optimizer steps."
+)
 @click.option(
     "--oom",
     type=click.Choice(["report", "raise"]),
@@ -65,13 +67,20 @@ class _RunCommand(click.Command):
 @click.option("--budget", metavar="SIZE", help="Fail when peak reserved memory is above SIZE.")
 @click.option("--strict", is_flag=True, help="Fail on any guessed value.")
 @click.option(
-    "--max-compilations", type=click.IntRange(0, 2**62), metavar="N", help="Fail above N compilations."
+    "--max-compilations",
+    type=click.IntRange(0, 2**62),
+    metavar="N",
+    help="Fail above N compilations.",
 )
 @click.option("--transfer", is_flag=True, help="Move a CUDA script to the NPU.")
 @click.option("--allow-uploads", is_flag=True, help="Leave Hub pushes and experiment trackers on.")
 @_json_option
-@click.option("--snapshot", metavar="FILE", type=Path, help="Write a file for PyTorch's memory viewer.")
-@click.option("--events", metavar="FILE", type=Path, help="Stream allocator events to a protobuf trace.")
+@click.option(
+    "--snapshot", metavar="FILE", type=Path, help="Write a file for PyTorch's memory viewer."
+)
+@click.option(
+    "--events", metavar="FILE", type=Path, help="Stream allocator events to a protobuf trace."
+)
 @click.option("-m", "module", metavar="MODULE", help="Run a module in place of a script.")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]...")
 def run(
@@ -90,7 +99,9 @@ def run(
         dry_run.simulator.check_allocator_settings()
     except ValueError as error:
         raise SetupError(str(error)) from error
-    outputs = Outputs.checked(json_path, snapshot, events, inputs=[program.target, options["device"]])
+    outputs = Outputs.checked(
+        json_path, snapshot, events, inputs=[program.target, options["device"]]
+    )
     if level in REAL_CARD_LEVELS:
         note = f"{LEVEL_VARIABLE}={level} means a run on a real card; it is treated as level 1."
         dry_run.simulator.add_note(note)
@@ -100,9 +111,13 @@ def run(
 @dryrun.command()
 @click.argument("snapshot", type=Path)
 @click.option("--device", metavar="NAME|FILE", help="Default: a card of the recorded kind.")
-@click.option("--alloc-conf", metavar="CONF", help="Allocator settings. Default: the recorded ones.")
+@click.option(
+    "--alloc-conf", metavar="CONF", help="Allocator settings. Default: the recorded ones."
+)
 @_json_option
-def replay(snapshot: Path, device: str | None, alloc_conf: str | None, json_path: Path | None) -> int:
+def replay(
+    snapshot: Path, device: str | None, alloc_conf: str | None, json_path: Path | None
+) -> int:
     """Replay a real card's memory snapshot under other settings."""
     check_writable(json_path, inputs=[str(snapshot)])
     try:
@@ -126,7 +141,10 @@ def devices(name: str | None) -> None:
     row = "{:<17}{:<26}{:>11}  {:<6}{:<17}{}".format
     click.echo(row("NAME", "PRODUCT", "MEMORY", "BF16", "FUSED ATTENTION", "JIT COMPILE"))
     for card in map(messages.Profile.FromString, _core.built_in_profiles()):
-        traits = ("yes" if has else "no" for has in (card.bfloat16, card.fused_attention, card.jit_compile))
+        traits = (
+            "yes" if has else "no"
+            for has in (card.bfloat16, card.fused_attention, card.jit_compile)
+        )
         memory = _core.format_bytes(_core.parse_bytes(card.memory))
         click.echo(row(card.name, card.product_name, memory, *traits))
 

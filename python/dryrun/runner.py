@@ -122,6 +122,9 @@ def _print_ending(error: BaseException) -> None:
             print(error.code, file=sys.stderr)
     elif not isinstance(error, StepLimitReached):
         frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (
+            __name__,
+            "runpy",
+        ):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)

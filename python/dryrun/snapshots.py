@@ -25,7 +25,9 @@ def to_pytorch(serialised: bytes) -> dict[str, Any]:
         stack.id: [{"filename": f.file, "line": f.line, "name": f.function} for f in stack.frames]
         for stack in snapshot.stacks
     }
-    devices = [record.device for records in (snapshot.segments, snapshot.events) for record in records]
+    devices = [
+        record.device for records in (snapshot.segments, snapshot.events) for record in records
+    ]
     traces: list[list[dict[str, Any]]] = [[] for _ in range(max(devices, default=0) + 1)]
     for order, event in enumerate(snapshot.events):
         traces[event.device].append(
@@ -100,7 +102,9 @@ def read(path: Path) -> tuple[bytes, str]:
     except KeyError as error:
         raise ValueError(f"{path} is not a memory snapshot: {error} is missing") from error
     except (TypeError, AttributeError, ValueError, OverflowError) as error:
-        raise ValueError(f"{path} is not a memory snapshot that can be replayed: {error}") from error
+        raise ValueError(
+            f"{path} is not a memory snapshot that can be replayed: {error}"
+        ) from error
 
 
 class _HoldsCodeError(Exception):
@@ -129,7 +133,9 @@ class _Importer:
                 self._add_event(device, event)
         settings = content.get("allocator_settings", {})
         text = next((value for key, value in settings.items() if key.endswith("ALLOC_CONF")), "")
-        return self._snapshot.SerializeToString(), ascii(text)[1:-1] if isinstance(text, str) else ""
+        return self._snapshot.SerializeToString(), ascii(text)[1:-1] if isinstance(
+            text, str
+        ) else ""
 
     def _counted(self, records: Any) -> Iterator[Any]:
         self._records += len(records)

@@ -33,7 +33,10 @@ def apply(run: Run, outermost: bool) -> None:
     def _(_torch: ModuleType) -> None:
         from dryrun.pytorch import attach
 
-        attach.attach(patcher, outermost)
+        attach.attach(run, outermost)
+        from dryrun.patches import pytorch
+
+        pytorch.apply(patcher, outermost)
 
 
 def _stand_in_for_torch_npu(run: Run) -> None:

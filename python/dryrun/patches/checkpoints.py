@@ -69,7 +69,9 @@ def divert(patcher: Patcher, overlay: Overlay) -> None:
     _divert_safetensors(patcher, overlay)
     _divert_tokenizers(patcher, overlay)
 
-    def save_lightning(_original: _Function, _self: Any, checkpoint: Any, path: Any, *_: Any, **__: Any) -> None:
+    def save_lightning(
+        _original: _Function, _self: Any, checkpoint: Any, path: Any, *_: Any, **__: Any
+    ) -> None:
         # Its own way builds the whole file in memory.
         import torch
 
@@ -78,7 +80,9 @@ def divert(patcher: Patcher, overlay: Overlay) -> None:
             torch.save(checkpoint, path)
 
     for package in ("lightning.fabric", "lightning_fabric"):
-        patcher.wrap_on_import(f"{package}.plugins.io.torch_io:TorchCheckpointIO.save_checkpoint", save_lightning)
+        patcher.wrap_on_import(
+            f"{package}.plugins.io.torch_io:TorchCheckpointIO.save_checkpoint", save_lightning
+        )
 
 
 class _SparseArchive:
@@ -114,7 +118,9 @@ def _divert_torch(patcher: Patcher, overlay: Overlay) -> None:
         finally:
             to_disk.reset(token)
 
-    def write_archive(original: _Function, obj: Any, archive: Any, *args: Any, **kwargs: Any) -> Any:
+    def write_archive(
+        original: _Function, obj: Any, archive: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         return original(obj, _SparseArchive(archive) if to_disk.get() else archive, *args, **kwargs)
 
     def load(original: _Function, f: Any, *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +145,9 @@ def _divert_torch(patcher: Patcher, overlay: Overlay) -> None:
         return original(module, overlay.writable(f) if is_path else f, *args, **kwargs)
 
     def load_script(original: _Function, f: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(overlay.readable(f) if isinstance(f, str | os.PathLike) else f, *args, **kwargs)
+        return original(
+            overlay.readable(f) if isinstance(f, str | os.PathLike) else f, *args, **kwargs
+        )
 
     @patcher.when_imported("torch")
     def _(torch: Any) -> None:
@@ -152,9 +160,8 @@ def _divert_torch(patcher: Patcher, overlay: Overlay) -> None:
             "from_file",
             staticmethod(lambda *args, **kwargs: map_file(original, *args, **kwargs)),
         )
-        patcher.wrap(torch.jit.RecursiveScriptModule, "save", save_script)
-        patcher.wrap(torch.jit.ScriptModule, "save", save_script)
-        patcher.wrap(torch.jit, "load", load_script)
+        patcher.wrap_on_import("torch.jit._script:RecursiveScriptModule.save", save_script)
+        patcher.wrap_on_import("torch.jit:load", load_script)
 
 
 def _move_open_file(file: Any, overlay: Overlay) -> None:
@@ -179,10 +186,14 @@ def _divert_safetensors(patcher: Patcher, overlay: Overlay) -> None:
         safetensors.torch._evaluate_tensors_for_save(tensors)
         stand_ins.write(Path(overlay.writable(filename)), tensors, metadata)
 
-    def serialize_file(original: _Function, tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+    def serialize_file(
+        original: _Function, tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         return original(tensor_dict, overlay.writable(filename), *args, **kwargs)
 
-    def safe_open(original: _Function, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
+    def safe_open(
+        original: _Function, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any
+    ) -> Any:
         if framework not in ("pt", "torch", "pytorch"):
             return original(overlay.readable(filename), framework, device, **kwargs)
         from dryrun.pytorch import stand_ins
@@ -204,13 +215,19 @@ def _divert_tokenizers(patcher: Patcher, overlay: Overlay) -> None:
     """Its files are written and read by native code."""
 
     def save(original: _Function, tokenizer: Any, path: str, *args: Any, **kwargs: Any) -> Any:
-        return original(tokenizer, overlay.writable(path) if overlay.is_saving else path, *args, **kwargs)
+        return original(
+            tokenizer, overlay.writable(path) if overlay.is_saving else path, *args, **kwargs
+        )
 
-    def save_vocabulary(original: _Function, model: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
+    def save_vocabulary(
+        original: _Function, model: Any, folder: str, *args: Any, **kwargs: Any
+    ) -> Any:
         if overlay.is_saving:
             folder = str(Path(overlay.writable(Path(folder, "vocabulary"))).parent)
         return original(model, folder, *args, **kwargs)
 
     patcher.wrap_on_import("tokenizers:Tokenizer.save", save)
     patcher.wrap_on_import("tokenizers.models:Model.save", save_vocabulary)
-    patcher.wrap_on_import("tokenizers:Tokenizer.from_file", lambda original, path: original(overlay.readable(path)))
+    patcher.wrap_on_import(
+        "tokenizers:Tokenizer.from_file", lambda original, path: original(overlay.readable(path))
+    )

@@ -30,7 +30,9 @@ def divert(patcher: Patcher, overlay: Overlay) -> None:
             session.current().record_diversion("dataset cache", kwargs["cache_file_name"])
         # Told to ignore a cached result, map would write over it.
         if kwargs.get("cache_file_name") or kwargs.get("load_from_cache_file") is False:
-            kwargs["cache_file_name"] = None if kwargs.get("keep_in_memory") else str(scratch / f"{uuid.uuid4().hex}.arrow")
+            kwargs["cache_file_name"] = (
+                None if kwargs.get("keep_in_memory") else str(scratch / f"{uuid.uuid4().hex}.arrow")
+            )
         return original(dataset, *args, **kwargs)
 
     def from_generator(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,5 +51,7 @@ def divert(patcher: Patcher, overlay: Overlay) -> None:
     patcher.wrap_on_import("datasets.arrow_dataset:Dataset.from_generator", from_generator)
     patcher.wrap_on_import("datasets.arrow_dataset:Dataset.save_to_disk", save)
     patcher.wrap_on_import("datasets.dataset_dict:DatasetDict.save_to_disk", save)
-    patcher.wrap_on_import("datasets.table:_memory_mapped_record_batch_reader_from_file", read_table)
+    patcher.wrap_on_import(
+        "datasets.table:_memory_mapped_record_batch_reader_from_file", read_table
+    )
     patcher.wrap_on_import("datasets.table:_in_memory_arrow_table_from_file", read_table)

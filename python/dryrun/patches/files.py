@@ -81,9 +81,13 @@ class _FileFunctions:
         return overlay.is_saving or overlay.holds_within(path) or overlay.is_hidden(path)
 
     def look(self, original: _Function, path: str, given: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self.overlay.shadow(path) if self.overlay.holds(path) else given, *args, **kwargs)
+        return original(
+            self.overlay.shadow(path) if self.overlay.holds(path) else given, *args, **kwargs
+        )
 
-    def change_metadata(self, original: _Function, path: str, given: Any, *args: Any, **kwargs: Any) -> None:
+    def change_metadata(
+        self, original: _Function, path: str, given: Any, *args: Any, **kwargs: Any
+    ) -> None:
         if not self.overlay.holds(path):
             original(given, *args, **kwargs)
 
@@ -99,13 +103,17 @@ class _FileFunctions:
         overlay.note_real_write(path)
         return given
 
-    def open(self, original: _Function, path: str, given: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def open(
+        self, original: _Function, path: str, given: Any, mode: str = "r", *args: Any, **kwargs: Any
+    ) -> Any:
         if not set(mode) & set("wax+"):
             return self.look(original, path, given, mode, *args, **kwargs)
         place = self._place_to_write(path, given, truncates="w" in mode, binary="b" in mode)
         return original(place, mode, *args, **kwargs)
 
-    def os_open(self, original: _Function, path: str, given: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+    def os_open(
+        self, original: _Function, path: str, given: Any, flags: int, *args: Any, **kwargs: Any
+    ) -> Any:
         # Lock files are opened this way, and must stay real.
         if self.overlay.holds(os.path.dirname(path)) and flags & os.O_CREAT:
             return original(self.overlay.make_room(path), flags, *args, **kwargs)
@@ -129,7 +137,9 @@ class _FileFunctions:
 
     def mkdir(self, original: _Function, path: str, given: Any, *args: Any, **kwargs: Any) -> None:
         overlay = self.overlay
-        if overlay.is_real(path) or not (self.protects(path) or overlay.holds(os.path.dirname(path))):
+        if overlay.is_real(path) or not (
+            self.protects(path) or overlay.holds(os.path.dirname(path))
+        ):
             original(given, *args, **kwargs)
             overlay.note_real_folder(path)
         else:
@@ -142,12 +152,18 @@ class _FileFunctions:
             self.look(original, path, given, *args, **kwargs)
         elif original.__name__ == "rmdir" and overlay.entries(path):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), given)
-        elif original.__name__ in ("remove", "unlink") and os.path.isdir(place) and not os.path.islink(place):
+        elif (
+            original.__name__ in ("remove", "unlink")
+            and os.path.isdir(place)
+            and not os.path.islink(place)
+        ):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), given)
         else:
             overlay.remove(path)
 
-    def rename(self, original: _Function, path: str, given: Any, target: Any, **kwargs: Any) -> None:
+    def rename(
+        self, original: _Function, path: str, given: Any, target: Any, **kwargs: Any
+    ) -> None:
         overlay = self.overlay
         new = _canonical(target, follow=False)
         if not any(self.protects(each) or overlay.predates_run(each) for each in (path, new)):
@@ -156,7 +172,9 @@ class _FileFunctions:
             overlay.copy(path, new)
             overlay.remove(path)
 
-    def copyfile(self, original: _Function, path: str, given: Any, target: Any, **kwargs: Any) -> Any:
+    def copyfile(
+        self, original: _Function, path: str, given: Any, target: Any, **kwargs: Any
+    ) -> Any:
         new = _canonical(target, follow=True)
         if not (self.protects(path) or self.protects(new) or self.overlay.predates_run(new)):
             return original(given, target, **kwargs)
@@ -165,7 +183,9 @@ class _FileFunctions:
         self.overlay.copy(path, new)
         return target
 
-    def link(self, original: _Function, path: str, given: Any, name: Any, *args: Any, **kwargs: Any) -> None:
+    def link(
+        self, original: _Function, path: str, given: Any, name: Any, *args: Any, **kwargs: Any
+    ) -> None:
         new = _canonical(name, follow=False)
         if original.__name__ == "symlink":
             path = _canonical(os.path.join(os.path.dirname(new), given), follow=True)
@@ -185,19 +205,31 @@ def _canonical(path: Any, follow: bool) -> str:
 def protect(patcher: Patcher) -> Overlay:
     run = patcher.run
     overlay = Overlay(
-        str(run.scratch / "files"), lambda action, path: session.current().record_diversion(action, path)
+        str(run.scratch / "files"),
+        lambda action, path: session.current().record_diversion(action, path),
     )
     run.cleanup.callback(overlay.remove_empty_save_folders)
     functions = _FileFunctions(overlay)
     scratch = f"{run.scratch}/"
 
-    def route(owner: Any, name: str, method: _Function, *, first: str = "path", follow: bool = True, reads: bool = False) -> None:
+    def route(
+        owner: Any,
+        name: str,
+        method: _Function,
+        *,
+        first: str = "path",
+        follow: bool = True,
+        reads: bool = False,
+    ) -> None:
         def wrapper(original: _Function, *args: Any, **kwargs: Any) -> Any:
             if overlay.is_bypassed or (reads and overlay.is_empty):
                 return original(*args, **kwargs)
             if not args and (first in kwargs or name in ("listdir", "scandir")):
                 args = (kwargs.pop(first, "."),)
-            relative = any(kwargs.get(key) is not None for key in ("dir_fd", "src_dir_fd", "dst_dir_fd", "opener"))
+            relative = any(
+                kwargs.get(key) is not None
+                for key in ("dir_fd", "src_dir_fd", "dst_dir_fd", "opener")
+            )
             if relative or not args or not isinstance(args[0], str | os.PathLike):
                 return original(*args, **kwargs)
             if "dst" in kwargs:

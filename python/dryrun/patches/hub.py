@@ -11,7 +11,14 @@ from dryrun.patches.patcher import Patcher
 
 _Function = Callable[..., Any]
 
-_COMMITS = ("create_commit", "upload_file", "upload_folder", "delete_file", "delete_files", "delete_folder")
+_COMMITS = (
+    "create_commit",
+    "upload_file",
+    "upload_folder",
+    "delete_file",
+    "delete_files",
+    "delete_folder",
+)
 _OTHER_CHANGES = (
     "create_branch",
     "create_tag",
@@ -38,7 +45,9 @@ def skip_weights(patcher: Patcher, overlay: Overlay) -> None:
         path = Path(plan.local_path)
         if not (plan.is_cached or path.exists()):
             api = huggingface_hub.HfApi(endpoint=kwargs.get("endpoint"), token=kwargs.get("token"))
-            header = api.parse_safetensors_file_metadata(repo_id, plan.filename, revision=plan.commit_hash)
+            header = api.parse_safetensors_file_metadata(
+                repo_id, plan.filename, revision=plan.commit_hash
+            )
             _write_stand_in(path, header, overlay)
             session.current().record_diversion("download", f"{repo_id}/{plan.filename}")
         return str(path) if path.exists() else original(repo_id, filename, **kwargs)

@@ -32,7 +32,9 @@ def turn_off(patcher: Patcher) -> None:
     def start_disabled(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **{**kwargs, "mode": "disabled"})
 
-    def write_to_scratch(original: _Function, writer: Any, log_dir: Any, *args: Any, **kwargs: Any) -> None:
+    def write_to_scratch(
+        original: _Function, writer: Any, log_dir: Any, *args: Any, **kwargs: Any
+    ) -> None:
         session.current().record_diversion("tracker", f"TensorBoard in {log_dir}")
         original(writer, run.scratch / uuid.uuid4().hex, *args, **kwargs)
 

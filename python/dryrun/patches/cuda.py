@@ -1,0 +1,46 @@
+"""Puts the virtual card behind torch.cuda, which would otherwise call a driver."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dryrun.patches.patcher import Patcher
+from dryrun.pytorch import api, native
+
+
+def redirect(patcher: Patcher) -> None:
+    """Points torch.cuda's functions and classes at the virtual card's."""
+    for submodule, part in api.PARTS.items():
+        exports = api.exports(part)
+        if part is api.graphs:
+            exports["CUDAGraph"] = api.graphs.Graph
+        for owner in {torch.cuda, getattr(torch.cuda, submodule, torch.cuda)}:
+            for name, value in exports.items():
+                patcher.set(owner, name, value)
+    for name in ("mark", "range_end", "range_pop", "range_push", "range_start"):
+        patcher.set(torch.cuda.nvtx, name, lambda *_: 0)
+    patcher.set(torch.cuda.nvtx, "range", contextlib.contextmanager(lambda *_, **__: iter([None])))
+
+
+def stand_in(patcher: Patcher) -> None:
+    def resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
+        if storage.device.type != "cuda":
+            return original(storage, size)
+        native.module.resize_storage(storage, size)
+        return storage
+
+    redirect(patcher)
+    patcher.wrap(torch.UntypedStorage, "resize_", resize)
+    patcher.set(torch.cuda, "_initialized", True)
+    patcher.set(torch.cuda, "is_tf32_supported", lambda: True)
+    patcher.set(torch.backends.cuda, "is_built", lambda: True)
+    patcher.set(torch.backends.cudnn, "is_acceptable", lambda _tensor: False)
+    patcher.set(torch._C, "_cuda_getDeviceCount", api.devices.device_count)
+    patcher.set(torch._C, "_cuda_getDevice", api.devices.current_device)
+    patcher.set(torch._C, "_cuda_setDevice", api.devices.set_device)
+    patcher.set(torch._C, "_cuda_isCurrentStreamCapturing", api.graphs.is_current_stream_capturing)
+    patcher.set(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
+    # Triton kernels would be launched on the virtual card's addresses.
+    patcher.wrap_on_import("torch.utils._triton:has_triton", lambda *_, **__: False)

@@ -1,0 +1,187 @@
+"""Choosing a card, and asking what it is."""
+
+import dataclasses
+import os
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from dryrun import _core, session
+from dryrun.pytorch import native
+
+__all__ = [
+    "_exchange_device",
+    "_get_device_index",
+    "_is_in_bad_fork",
+    "_lazy_call",
+    "_lazy_init",
+    "_maybe_exchange_device",
+    "can_device_access_peer",
+    "current_device",
+    "device",
+    "device_count",
+    "device_of",
+    "get_device_capability",
+    "get_device_name",
+    "get_device_properties",
+    "init",
+    "ipc_collect",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "set_device",
+    "synchronize",
+    "utilization",
+]
+
+Device: TypeAlias = "torch.device | str | int | None"
+
+
+@dataclasses.dataclass(frozen=True)
+class Properties:
+    name: str
+    total_memory: int
+    major: int | None
+    minor: int | None
+    multi_processor_count: int
+    cube_core_num: int
+    vector_core_num: int
+    L2_cache_size: int
+    uuid: uuid.UUID
+    gcnArchName: str
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    warp_size: int = 32
+
+
+def index_of(card: Device) -> int:
+    if isinstance(card, str):
+        card = torch.device(card)
+    if isinstance(card, torch.device):
+        # A transferred script still says cuda.
+        if card.type not in (native.device_type, "cuda"):
+            raise ValueError(f"Expected a {native.device_type} device, but got: {card}")
+        card = card.index
+    return int(native.module.resolve(-1 if card is None else int(card)))
+
+
+def _get_device_index(device: Device, optional: bool = False, allow_cpu: bool = False) -> int:
+    is_host = isinstance(device, str | torch.device) and torch.device(device).type == "cpu"
+    return -1 if allow_cpu and is_host else index_of(device)
+
+
+def init() -> None:
+    session.current()
+
+
+_lazy_init = init
+
+
+def _lazy_call(function: Callable[[], object], **_: Any) -> None:
+    function()
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+is_initialized = is_available
+
+
+def device_count() -> int:
+    return int(native.module.device_count())
+
+
+def current_device() -> int:
+    return index_of(None)
+
+
+def set_device(device: Device) -> None:
+    if not (isinstance(device, int) and device < 0):
+        native.module.set_device(index_of(device))
+
+
+def _exchange_device(index: int) -> int:
+    before = current_device()
+    set_device(index)
+    return before if index >= 0 else -1
+
+
+_maybe_exchange_device = _exchange_device
+
+
+class device:
+    """Selects a card for a `with` block. None and negative indices change nothing."""
+
+    def __init__(self, device: Device) -> None:
+        self.idx = device if isinstance(device, int) else -1 if device is None else index_of(device)
+        self.prev_idx = -1
+
+    def __enter__(self) -> None:
+        self.prev_idx = _exchange_device(self.idx)
+
+    def __exit__(self, *_: object) -> None:
+        set_device(self.prev_idx)
+
+
+class device_of(device):
+    def __init__(self, obj: Any) -> None:
+        super().__init__(obj.device if obj.device.type == native.device_type else None)
+
+
+def synchronize(device: Device = None) -> None:
+    torch.accelerator.synchronize(index_of(device))
+
+
+def get_device_name(device: Device = None) -> str:
+    return get_device_properties(device).name
+
+
+def get_device_capability(device: Device = None) -> tuple[int, int] | None:
+    declared = session.current().profile.compute_capability
+    text = declared or os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")
+    if not text:
+        return None
+    major, _, minor = text.partition(".")
+    return int(major), int(minor)
+
+
+def get_device_properties(device: Device = None) -> Properties:
+    profile = session.current().profile
+    major, minor = get_device_capability() or (None, None)
+    vector_cores = profile.cores * (2 if profile.fused_attention else 1)
+    return Properties(
+        name=profile.product_name,
+        total_memory=_core.parse_bytes(profile.memory),
+        major=major,
+        minor=minor,
+        multi_processor_count=profile.cores if native.device_type == "cuda" else vector_cores,
+        cube_core_num=profile.cores,
+        vector_core_num=vector_cores,
+        L2_cache_size=_core.parse_bytes(profile.l2_cache or "0"),
+        uuid=uuid.UUID(int=index_of(device)),
+        gcnArchName=profile.product_name,
+    )
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return bool(session.current().profile.bfloat16)
+
+
+def can_device_access_peer(device: Device, peer_device: Device) -> bool:
+    return index_of(device) != index_of(peer_device)
+
+
+def utilization(device: Device = None) -> int:
+    """The virtual card computes nothing."""
+    return 0
+
+
+def ipc_collect() -> None:
+    """No memory is shared between processes."""

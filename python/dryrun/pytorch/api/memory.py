@@ -1,0 +1,209 @@
+"""The caching allocator's counters, settings, pools and snapshots."""
+
+import contextlib
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dryrun import _core, session, snapshots
+from dryrun.pytorch import native
+from dryrun.pytorch.api import devices, streams
+from dryrun.pytorch.api.devices import Device, index_of
+
+__all__ = [
+    "MemPool",
+    "_dump_snapshot",
+    "_record_memory_history",
+    "_set_allocator_settings",
+    "_snapshot",
+    "caching_allocator_alloc",
+    "caching_allocator_delete",
+    "change_current_allocator",
+    "empty_cache",
+    "get_allocator_backend",
+    "get_per_process_memory_fraction",
+    "max_memory_allocated",
+    "max_memory_cached",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_cached",
+    "memory_reserved",
+    "memory_snapshot",
+    "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_peak_memory_stats",
+    "set_per_process_memory_fraction",
+    "use_mem_pool",
+]
+
+_pool_ids = itertools.count(1)
+_raw_allocations: dict[int, torch.Tensor] = {}
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    stats = torch._C._accelerator_getDeviceStats(index_of(device))
+    return {"num_oom_rejections": 0, **stats}
+
+
+def memory_stats(device: Device = None) -> dict[str, int]:
+    def flatten(prefix: str, value: Any) -> Iterator[tuple[str, int]]:
+        if not isinstance(value, dict):
+            yield prefix[1:], value
+            return
+        for key, inner in value.items():
+            yield from flatten(f"{prefix}.{key}", inner)
+
+    return dict(sorted(flatten("", memory_stats_as_nested_dict(device))))
+
+
+def _counter(stat: str, field: str) -> Callable[..., int]:
+    def read(device: Device = None) -> int:
+        return int(memory_stats_as_nested_dict(device)[stat]["all"][field])
+
+    return read
+
+
+memory_allocated = _counter("allocated_bytes", "current")
+max_memory_allocated = _counter("allocated_bytes", "peak")
+memory_reserved = memory_cached = _counter("reserved_bytes", "current")
+max_memory_reserved = max_memory_cached = _counter("reserved_bytes", "peak")
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    stats = memory_stats_as_nested_dict(device)
+    fields = ("current", "peak", "allocated", "freed")
+    row = "{:<24}{:>14}{:>14}{:>14}{:>14}\n".format
+    text = row(f"{native.device_type}:{index_of(device)}", *fields)
+    for name, pools in stats.items():
+        if isinstance(pools, dict) and "all" in pools:
+            spell: Callable[[int], str] = _core.format_bytes if name.endswith("bytes") else str
+            for pool in ("all",) if abbreviated else ("all", "large_pool", "small_pool"):
+                label = name if pool == "all" else f"  {pool}"
+                text += row(label, *(spell(pools[pool][field]) for field in fields))
+    return f"{text}{stats['num_ooms']} out-of-memory errors, {stats['num_alloc_retries']} retries\n"
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_peak_memory_stats(index_of(device))
+
+
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_accumulated_memory_stats(index_of(device))
+
+
+def empty_cache() -> None:
+    torch.accelerator.empty_cache()
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    free, total = torch.accelerator.get_memory_info(index_of(device))
+    return free, total
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    return session.current().simulator.memory_fraction(index_of(device))
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    if not isinstance(fraction, float):
+        raise TypeError("Invalid type for fraction argument, must be `float`")
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+    session.current().simulator.set_memory_fraction(index_of(device), fraction)
+
+
+def _set_allocator_settings(env: str) -> None:
+    session.current().simulator.configure_allocator(index_of(None), env)
+
+
+def get_allocator_backend() -> str:
+    return "native"
+
+
+def change_current_allocator(allocator: object) -> None:
+    raise NotImplementedError("dryrun simulates the caching allocator, and cannot run another one")
+
+
+def caching_allocator_alloc(size: int, device: Device = None, stream: Any = None) -> int:
+    if isinstance(stream, int):
+        stream = streams.ExternalStream(stream, device)
+    with devices.device(device), streams.stream(stream):
+        block = torch.empty(size, dtype=torch.uint8, device=native.device_type)
+    _raw_allocations[block.data_ptr()] = block
+    return int(block.data_ptr())
+
+
+def caching_allocator_delete(mem_ptr: int) -> None:
+    if _raw_allocations.pop(mem_ptr, None) is None:
+        raise RuntimeError(f"invalid device pointer: {mem_ptr:#x}")
+
+
+def new_pool_id() -> tuple[int, int]:
+    return 0, next(_pool_ids)
+
+
+class MemPool:
+    def __init__(
+        self, allocator: object = None, use_on_oom: bool = False, no_split: bool = False
+    ) -> None:
+        self.id = new_pool_id()
+        self.allocator = allocator
+        self._users = 0
+        simulator, index = session.current().simulator, index_of(None)
+        simulator.retain_pool(index, self.id[1], use_on_oom, no_split)
+        weakref.finalize(self, simulator.release_pool, index, self.id[1])
+
+    def use_count(self) -> int:
+        return 1 + self._users
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return memory_snapshot(self.id)
+
+
+@contextlib.contextmanager
+def use_mem_pool(pool: MemPool, device: Device = None) -> Iterator[None]:
+    simulator, index = session.current().simulator, index_of(device)
+    simulator.begin_pool(index, pool.id[1])
+    pool._users += 1
+    try:
+        yield
+    finally:
+        pool._users -= 1
+        simulator.end_pool(index, pool.id[1])
+
+
+def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str, Any]]:
+    segments = snapshots.to_pytorch(session.current().simulator.snapshot(False))["segments"]
+    return [segment for segment in segments if mempool_id in (None, segment["segment_pool_id"])]
+
+
+def _record_memory_history(enabled: object = "all", *_: Any, **__: Any) -> None:
+    run = session.current()
+    # A trace of the whole run has this history in it.
+    if run.traced:
+        return
+    if enabled:
+        run.simulator.start_trace(str(run.scratch / "history"))
+    else:
+        run.simulator.stop_trace()
+
+
+def _snapshot(device: Device = None, **_: Any) -> dict[str, Any]:
+    return snapshots.to_pytorch(session.current().simulator.snapshot(True))
+
+
+def _dump_snapshot(filename: "str | os.PathLike[str]" = "dump_snapshot.pickle", **_: Any) -> None:
+    snapshots.write(_snapshot(), Path(filename))

@@ -1,0 +1,82 @@
+"""Attaches the virtual card to PyTorch through its extension points."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from dryrun import _core
+from dryrun.errors import SetupError
+from dryrun.pytorch import native, steps
+from dryrun.session import Run
+
+_CARDS_PER_HOST = 8
+_VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
+# Host reads under these print a tensor or initialise a parameter.
+_QUIET_FRAMES = (
+    ("/torch/_tensor_str.py", ""),
+    ("/torch/_tensor.py", "__format__"),
+    ("/torch/_tensor.py", "__repr__"),
+    ("/torch/nn/init.py", ""),
+    ("/torch/nn/parameter.py", ""),
+    ("", "reset_parameters"),
+    ("", "_init_weights"),
+)
+
+
+def attach(run: Run, outermost: bool) -> None:
+    device_type = run.profile.device_type
+    if not native.device_type:
+        _install(device_type)
+    elif native.device_type != device_type:
+        raise SetupError(
+            f"this process has simulated {native.device_type} cards, and PyTorch cannot switch to "
+            f"{device_type}; use a new process for {run.profile.name}"
+        )
+    native.module.set_device_counts(*_device_counts(device_type))
+    native.module.reset_thread()
+    if outermost:
+        # On the caller's thread, backward has a Python stack to be attributed to.
+        run.cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
+        hook = torch.nn.modules.module.register_module_parameter_registration_hook(_tag_parameter)
+        run.cleanup.callback(hook.remove)
+        steps.watch_optimizers(run)
+
+
+def _install(device_type: str) -> None:
+    """PyTorch has no way to unregister a device, so this lasts for the process."""
+    from dryrun.pytorch import missing_shapes, npu
+
+    if device_type == "npu":
+        taken_by = torch._C._get_privateuse1_backend_name()
+        if taken_by != "privateuseone":
+            raise SetupError(f"PyTorch's one slot for a custom device is taken by {taken_by!r}")
+        torch.utils.rename_privateuse1_backend("npu")
+    native.device_type = device_type
+    missing_shapes.register()
+    native.module.install(device_type == "cuda")
+    if device_type == "npu":
+        npu.install()
+    _core.add_framework_folder(f"{Path(torch.__file__).parent}{os.sep}")
+    for file_ending, function in _QUIET_FRAMES:
+        _core.add_quiet_frame(file_ending, function)
+    module = torch.nn.Module
+    _core.watch_modules(
+        module._wrapped_call_impl.__code__, module._apply.__code__, native.module.tag_module
+    )
+
+
+def _device_counts(device_type: str) -> tuple[int, int]:
+    """How many cards the program is told of, and how many it may name."""
+    listed = os.environ.get(_VISIBLE_DEVICES[device_type])
+    if listed is None:
+        return 1, _CARDS_PER_HOST
+    valid = re.match(r"((\d+|GPU-[\w-]+)(,|$))*", listed)
+    count = len(re.findall(r"[^,]+", valid[0] if valid else ""))
+    return count, count
+
+
+def _tag_parameter(_module: torch.nn.Module, _name: str, parameter: torch.Tensor) -> None:
+    if not torch.compiler.is_compiling():
+        native.module.tag_parameter(parameter)

@@ -1,0 +1,100 @@
+"""Follows optimizers, to count training steps and to tell their state from other memory."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from dryrun import session
+from dryrun.errors import StepLimitReached
+from dryrun.pytorch import native
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# For each run, the training step in which each optimizer last ran.
+_last_steps: "weakref.WeakKeyDictionary[session.Run, dict[int, int]]" = weakref.WeakKeyDictionary()
+
+
+def watch_optimizers(run: session.Run) -> None:
+    run.cleanup.callback(register_optimizer_step_pre_hook(_before_step).remove)
+    run.cleanup.callback(register_optimizer_step_post_hook(_after_step).remove)
+
+
+def count_step(optimizer: object) -> None:
+    """A training step begins whenever an optimizer runs again, so several can share one."""
+    run = session.current()
+    last_steps = _last_steps.setdefault(run, {})
+    step = run.simulator.progress()[0]
+    if step == 0 or last_steps.get(id(optimizer)) == step:
+        _stop_if_done(run, step)
+        run.simulator.complete_step()
+        step += 1
+    last_steps[id(optimizer)] = step
+    if step - 1 not in last_steps.values():
+        _stop_if_done(run, step)
+
+
+def _stop_if_done(run: session.Run, steps: int) -> None:
+    if run.options.steps is not None and steps >= run.options.steps:
+        raise StepLimitReached
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    if not torch.compiler.is_compiling():
+        _enter(optimizer)
+        args = (args[0], *(_outside_optimizer(a, optimizer) for a in args[1:2]), *args[2:])
+        if "closure" in kwargs:
+            kwargs = {**kwargs, "closure": _outside_optimizer(kwargs["closure"], optimizer)}
+    return args, kwargs
+
+
+def _after_step(optimizer: Any, _args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
+    if torch.compiler.is_compiling():
+        return
+    _tag(optimizer)
+    if not _is_inside_another_step():
+        native.module.set_in_optimizer(False)
+        count_step(optimizer)
+
+
+def _enter(optimizer: Any) -> None:
+    native.module.set_in_optimizer(True)
+    _tag(optimizer)
+
+
+def _tag(optimizer: Any) -> None:
+    state = optimizer.state
+    native.module.tag_optimizer(
+        list(optimizer.param_groups), state if isinstance(state, dict) else {}
+    )
+
+
+def _outside_optimizer(closure: Any, optimizer: Any) -> Any:
+    """A closure runs the forward and backward passes."""
+    if not callable(closure):
+        return closure
+    function: Callable[..., Any] = closure
+
+    @functools.wraps(function, updated=())
+    def run_passes(*args: Any, **kwargs: Any) -> Any:
+        native.module.set_in_optimizer(False)
+        result = function(*args, **kwargs)
+        _enter(optimizer)
+        return result
+
+    return run_passes
+
+
+def _is_inside_another_step() -> bool:
+    """Wrappers and subclasses call the step of the optimizer beneath them."""
+    hook_caller = sys._getframe(2)
+    frame = hook_caller.f_back
+    while frame is not None and frame.f_code is not hook_caller.f_code:
+        frame = frame.f_back
+    return frame is not None
