@@ -36,9 +36,12 @@ void AddAttentionDropoutMask(const Call& call, Plan& plan) {
 
 void AdjustForAscend(const Call& call, Plan& plan) {
   const std::string& name = call.op.name;
-  if (!plan.results.empty() && !plan.results[0].has_tensors) return;
+  if (!plan.results.empty() && plan.results[0].argument >= 0) return;
   if (name == "max_pool2d_with_indices") {
     SizePoolingMask(call, plan.results[1].layouts[0]);
+  } else if (name == "convolution_backward") {
+    // In all 53 layers of the ResNet trace, the weight gradient is the second of two such buffers.
+    plan.results[1].staged = true;
   } else if (name == "_npu_dropout") {
     plan.results[1].on_side_stream = true;
   } else if (name.starts_with("npu_fusion_attention")) {

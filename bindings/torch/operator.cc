@@ -75,6 +75,7 @@ c10::IValue MakeResult(const Plan::Result& result, const Context& context, Call&
   if (!result.has_tensors) return result.constant;
   const auto make = [&](const Layout& layout) -> at::Tensor {
     if (layout.dtype == c10::ScalarType::Undefined) return {};
+    const at::Tensor stage = result.staged ? NewTensor(layout, context) : at::Tensor();
     if (!result.on_side_stream) return call.outputs.emplace_back(NewTensor(layout, context));
     return call.outputs.emplace_back(NewSideStreamTensor(layout, context));
   };

@@ -16,6 +16,8 @@ struct Plan {
     bool has_tensors = false;
     bool is_list = false;
     bool on_side_stream = false;
+    // The kernel writes a temporary of the same size, and the result is a copy of that.
+    bool staged = false;
     // An undefined tensor has an undefined dtype.
     std::vector<Layout> layouts;
     c10::IValue constant;

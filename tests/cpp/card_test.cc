@@ -17,7 +17,7 @@ TEST(Card, NamesAreAcceptedAsPeopleAndToolsWriteThem) {
 
 TEST(Card, AnUnknownNameListsTheKnownOnes) {
   // Ascend910B is a first-generation part, and must not pass for a 910B3.
-  for (const char* name : {"", "tpu", "Ascend910B", "ascend-family"}) {
+  for (const char* name : {"", "tpu", "Ascend910B", "npu-family"}) {
     EXPECT_THAT(ErrorOf(Card::Load(name)), AllOf(StartsWith("unknown device"), HasSubstr("910b4")));
   }
 }

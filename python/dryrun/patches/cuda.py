@@ -1,6 +1,8 @@
 """Puts the virtual card behind torch.cuda, which would otherwise call a driver."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,18 @@ import torch
 from dryrun.patches.patcher import Patcher
 from dryrun.pytorch import api, native
 
+_PRIVATE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "_cuda_getDevice": api.devices.current_device,
+    "_cuda_getDeviceCount": api.devices.device_count,
+    "_cuda_isCurrentStreamCapturing": api.graphs.is_current_stream_capturing,
+    "_cuda_setDevice": api.devices.set_device,
+}
+
+
+def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo has a rule for each of PyTorch's names, and refuses one object under two of them."""
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
 
 def redirect(patcher: Patcher) -> None:
     """Points torch.cuda's functions and classes at the virtual card's."""
@@ -16,9 +30,10 @@ def redirect(patcher: Patcher) -> None:
         exports = api.exports(part)
         if part is api.graphs:
             exports["CUDAGraph"] = api.graphs.Graph
-        for owner in {torch.cuda, getattr(torch.cuda, submodule, torch.cuda)}:
-            for name, value in exports.items():
-                patcher.set(owner, name, value)
+        for name, value in exports.items():
+            replacement = _distinct(value) if inspect.isfunction(value) else value
+            for owner in {torch.cuda, getattr(torch.cuda, submodule, torch.cuda)}:
+                patcher.set(owner, name, replacement)
     for name in ("mark", "range_end", "range_pop", "range_push", "range_start"):
         patcher.set(torch.cuda.nvtx, name, lambda *_: 0)
     patcher.set(torch.cuda.nvtx, "range", contextlib.contextmanager(lambda *_, **__: iter([None])))
@@ -37,10 +52,8 @@ def stand_in(patcher: Patcher) -> None:
     patcher.set(torch.cuda, "is_tf32_supported", lambda: True)
     patcher.set(torch.backends.cuda, "is_built", lambda: True)
     patcher.set(torch.backends.cudnn, "is_acceptable", lambda _tensor: False)
-    patcher.set(torch._C, "_cuda_getDeviceCount", api.devices.device_count)
-    patcher.set(torch._C, "_cuda_getDevice", api.devices.current_device)
-    patcher.set(torch._C, "_cuda_setDevice", api.devices.set_device)
-    patcher.set(torch._C, "_cuda_isCurrentStreamCapturing", api.graphs.is_current_stream_capturing)
+    for name, function in _PRIVATE_FUNCTIONS.items():
+        patcher.set(torch._C, name, _distinct(function))
     patcher.set(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
     # Triton kernels would be launched on the virtual card's addresses.
     patcher.wrap_on_import("torch.utils._triton:has_triton", lambda *_, **__: False)
