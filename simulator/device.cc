@@ -100,6 +100,26 @@ absl::Status Device::UseWorkspace(Bytes size, const Context& context) {
   return absl::OkStatus();
 }
 
+absl::Status Device::HoldOutside(Bytes size, const Context& context, absl::string_view purpose) {
+  if (!driver_.Acquire(size)) {
+    DRYRUN_RETURN_IF_ERROR(OutOfMemory(
+        size, context,
+        absl::StrFormat(
+            "%s out of memory. Tried to allocate %s for %s (%s total capacity; %s free).",
+            absl::AsciiStrToUpper(card_.profile().device_type()), FormatBytes(size), purpose,
+            FormatBytes(driver_.capacity()), FormatBytes(driver_.available()))));
+    driver_.Occupy(size);
+  }
+  outside_ += size;
+  NotePeaks();
+  return absl::OkStatus();
+}
+
+void Device::ReleaseOutside(Bytes size) {
+  driver_.Release(size);
+  outside_ -= size;
+}
+
 void Device::ReleaseSeparateWorkspaces() {
   for (const auto& [stream, held] : std::exchange(separate_workspaces_, {})) {
     driver_.Release(held);
@@ -172,6 +192,7 @@ void Device::Describe(RankReport& report) const {
   report.set_capacity_bytes(driver_.capacity());
   report.set_headroom_bytes(driver_.capacity() - peak_total_);
   report.set_allocation_retries(allocator_.stats().num_alloc_retries);
+  traffic_.Describe(report);
   Peak& peak = *report.mutable_peak();
   ledger_.Describe(peak);
   peak.set_fragmentation_bytes(peak_reserved_ - ledger_.peak_bytes());

@@ -14,6 +14,7 @@
 #include "simulator/card.h"
 #include "simulator/ledger.h"
 #include "simulator/timeline.h"
+#include "simulator/traffic.h"
 
 namespace dryrun {
 
@@ -50,6 +51,10 @@ class Device {
   void Free(Allocation* allocation);
   absl::Status Launch(const Kernel& kernel, const Context& context);
 
+  // Memory that a library takes from the driver, past the allocator.
+  absl::Status HoldOutside(Bytes size, const Context& context, absl::string_view purpose);
+  void ReleaseOutside(Bytes size);
+
   // Requests go to the innermost pool begun and not yet ended.
   void BeginPool(PoolId pool) { active_pools_.push_back(pool); }
   void EndPool(PoolId pool) { std::erase(active_pools_, pool); }
@@ -66,6 +71,7 @@ class Device {
   Driver& driver() { return driver_; }
   Timeline& timeline() { return timeline_; }
   Ledger& ledger() { return ledger_; }
+  Traffic& traffic() { return traffic_; }
   Bytes peak_reserved_bytes() const { return peak_reserved_; }
   // Whether anything asked it for memory, with or without success.
   bool used() const { return peak_reserved_ > 0 || failure_.has_value(); }
@@ -93,6 +99,7 @@ class Device {
   Timeline timeline_;
   CachingAllocator allocator_;
   Ledger ledger_;
+  Traffic traffic_;
   std::vector<PoolId> active_pools_;
   std::optional<std::pair<StreamId, PoolId>> capture_;
   // One grow-only block for each stream.

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "google/protobuf/util/json_util.h"
 #include "tracing/bytes.h"
+#include "tracing/cluster_text.h"
 
 namespace dryrun {
 namespace {
@@ -202,7 +203,11 @@ std::string RenderText(const Report& report) {
     StrAppend(&text, "Limit passed: ", violation, "\n");
   }
   if (EndedEarly(report)) StrAppend(&text, "The program ended early: ", report.error(), "\n");
-  for (const RankReport& rank : report.ranks()) AppendRank(report, rank, text);
+  text += RenderStandIns(report);
+  for (const RankReport& rank : report.ranks()) {
+    AppendRank(report, rank, text);
+    text += RenderTraffic(rank);
+  }
   AppendCompilations(report.compilations(), text);
   AppendFindings(report, text);
   AppendGuesses(report, text);

@@ -5,7 +5,9 @@
 #include "bindings/python/last_words.h"
 #include "bindings/python/python_sites.h"
 #include "google/protobuf/descriptor.pb.h"
+#include "simulator/cluster_report.h"
 #include "simulator/profile.pb.h"
+#include "simulator/ranks.h"
 #include "simulator/replay/replay.h"
 #include "simulator/session.h"
 #include "tracing/report.h"
@@ -191,6 +193,24 @@ void BindMessages(py::module_& module) {
   module.def("format_bytes", FormatBytes);
 }
 
+void BindCluster(py::module_& module) {
+  module.attr("MAX_CARDS") = kMaxCards;
+  module.attr("MAX_SIMULATED_RANKS") = kMaxSimulatedRanks;
+  module.def("parse_ranks", [](const std::string& text, int cards) {
+    return ValueOrThrow(ParseRanks(text, cards));
+  });
+  module.def("format_ranks", FormatRanks);
+  module.def("merge_reports",
+             [](const std::vector<std::tuple<int, bool, std::string>>& reports, int cards) {
+               std::vector<RankOutcome> outcomes;
+               outcomes.reserve(reports.size());
+               for (const auto& [rank, reported, bytes] : reports) {
+                 outcomes.push_back({rank, reported, Parse<Report>(bytes)});
+               }
+               return Serialize(MergeReports(outcomes, cards));
+             });
+}
+
 void TranslateStatus(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
   try {
     std::rethrow_exception(exception);
@@ -207,6 +227,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(TranslateStatus);
   BindSimulator(module);
   BindMessages(module);
+  BindCluster(module);
   BindSites(module);
 }
 

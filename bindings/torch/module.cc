@@ -9,6 +9,7 @@
 #include "bindings/torch/generator.h"
 #include "bindings/torch/host_memory.h"
 #include "bindings/torch/install.h"
+#include "bindings/torch/process_group.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -127,6 +128,8 @@ PYBIND11_MODULE(_device, module) {
   py::class_<CapturedWrites>(module, "CapturedWrites").def("forget", &CapturedWrites::ForgetAll);
   module.def("begin_captured_writes", CapturedWrites::Begin);
   module.def("end_captured_writes", CapturedWrites::End);
+
+  BindProcessGroup(module);
 
   module.def("format_cast", FormatCast);
   module.def("format_of",

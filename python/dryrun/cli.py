@@ -54,6 +54,10 @@ class _RunCommand(click.Command):
     metavar="NAME|FILE",
     help="A card from `dryrun devices`, or a profile file.",
 )
+@click.option("--cards", type=int, metavar="N", help="Run as torchrun would on N cards.")
+@click.option(
+    "--ranks", metavar="LIST", help="Ranks to simulate: 0,8-11. Default: those that differ."
+)
 @click.option(
     "--steps", type=click.IntRange(min=1), metavar="N", help="Stop after N optimizer steps."
 )

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from dryrun import _core, progress, session, snapshots
+from dryrun.cluster import supervisor
 from dryrun.errors import SetupError, StepLimitReached
 from dryrun.outputs import Outputs
 
@@ -64,9 +65,11 @@ def _module_exists(name: str) -> bool:
 
 def execute(program: Program, run: session.Run, outputs: Outputs) -> int:
     """Returns the exit status."""
+    if run.cluster.cards > 1 and not run.cluster.is_supervised:
+        return supervisor.supervise(program, run, outputs)
     run.start()
     if outputs.events or outputs.snapshot:
-        run.simulator.start_trace(str(outputs.events or run.scratch / "events"))
+        run.simulator.start_trace(str(outputs.events or run.scratch / f"events-{os.getpid()}"))
         run.traced = True
 
     def conclude(error: BaseException | None) -> int:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dryrun import LEVEL_VARIABLE, _core, messages
+from dryrun.cluster.membership import Membership
 from dryrun.errors import SetupError, StepLimitReached
 
 DEVICE_VARIABLE = "DRYRUN_DEVICE"
@@ -30,6 +31,9 @@ _core.add_framework_folder("<frozen ")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     device: str = "910b3"
+    # None is one card, with none of torchrun's variables set.
+    cards: int | None = None
+    ranks: str | None = None
     oom: str = "report"
     budget: int | str | None = None
     steps: int | None = None
@@ -59,6 +63,7 @@ class Run:
         self.profile = messages.Profile.FromString(self.simulator.profile())
         if options.transfer and self.profile.device_type != "npu":
             raise ValueError(f"--transfer moves a script to an NPU, and {options.device} is none")
+        self.cluster = Membership(options.cards, options.ranks)
         # Whether the whole run is being traced for an output file.
         self.traced = False
         # Undoes, when the run ends, whatever was changed for it.
@@ -68,7 +73,7 @@ class Run:
 
     @property
     def report(self) -> Any:
-        return messages.Report.FromString(self._final_report or self.simulator.report(0, ""))
+        return messages.Report.FromString(self._final_report or self._make_report(None))
 
     @functools.cached_property
     def scratch(self) -> Path:
@@ -78,11 +83,18 @@ class Run:
     def start(self) -> None:
         from dryrun import patches
 
+        self._process = os.getpid()
         self.cleanup.callback(_core.detach, _core.attach(self.simulator))
         _runs.append(self)
         self.cleanup.callback(_runs.remove, self)
-        self.cleanup.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+        # Ranks share their supervisor's folder, and so see each other's diverted files.
+        if not self.cluster.is_supervised:
+            self.cleanup.callback(shutil.rmtree, self.scratch, ignore_errors=True)
         try:
+            if self.options.cards is not None:
+                per_node = max(self.profile.interconnect.cards_per_node, 1)
+                for name, value in self.cluster.variables(per_node).items():
+                    self.set_variable(name, value)
             self.set_variable(LEVEL_VARIABLE, str(self.options.level))
             is_file = Path(self.options.device).is_file()
             self.set_variable(
@@ -98,11 +110,14 @@ class Run:
     def finish(self, error: BaseException | None = None) -> bytes:
         """Ends the run and returns its serialised report."""
         if self._final_report is None:
-            self._final_report = self.simulator.report(*_outcome(error))
+            self._final_report = self._make_report(error)
             # A forked child shares the scratch folder, which is its parent's to remove.
             if self.in_own_process:
                 self.cleanup.close()
         return self._final_report
+
+    def _make_report(self, error: BaseException | None) -> bytes:
+        return self.cluster.describe(self.simulator.report(*_outcome(error)))
 
     @property
     def in_own_process(self) -> bool:
@@ -133,6 +148,8 @@ def current() -> Run:
 @contextlib.contextmanager
 def simulate(options: Options) -> Iterator[Run]:
     run = Run(options)
+    if len(run.cluster.chosen) > 1:
+        raise ValueError("one process simulates one rank; use `dryrun run` for several")
     run.start()
     try:
         yield run

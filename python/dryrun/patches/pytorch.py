@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dryrun import session
-from dryrun.patches import compiler, cuda, transfer
+from dryrun.patches import compiler, cuda, distributed, transfer
 from dryrun.patches.patcher import Patcher
 from dryrun.pytorch import formats, native
 
@@ -22,6 +22,7 @@ def apply(patcher: Patcher, outermost: bool) -> None:
         patcher.wrap(torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal)
         _adopt_described_operators(patcher)
         compiler.record(patcher)
+        distributed.apply(patcher)
         _forget_detected_devices()
         run.cleanup.callback(_forget_detected_devices)
         if run.profile.device_type == "cuda":

@@ -71,7 +71,8 @@ def _device_counts(device_type: str) -> tuple[int, int]:
     """How many cards the program is told of, and how many it may name."""
     listed = os.environ.get(_VISIBLE_DEVICES[device_type])
     if listed is None:
-        return 1, _CARDS_PER_HOST
+        launched = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        return launched, max(launched, _CARDS_PER_HOST)
     valid = re.match(r"((\d+|GPU-[\w-]+)(,|$))*", listed)
     count = len(re.findall(r"[^,]+", valid[0] if valid else ""))
     return count, count

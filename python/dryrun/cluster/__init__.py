@@ -1,0 +1,1 @@
+"""A cluster on one machine: the ranks that differ run as processes, and stand for the rest."""

@@ -1,0 +1,62 @@
+"""A run's place in its cluster, and the variables by which torchrun would tell it."""
+
+import collections
+import os
+
+from dryrun import _core, messages
+from dryrun.cluster.peers import Peers, StorePeers, SupervisedPeers
+
+
+class Membership:
+    """Raises ValueError for a bad choice of cards or ranks."""
+
+    def __init__(self, cards: int | None, ranks: str | None) -> None:
+        if cards is not None and not 1 <= cards <= _core.MAX_CARDS:
+            raise ValueError(f"cards must be from 1 to {_core.MAX_CARDS:,}, not {cards}")
+        if cards is None and ranks is not None:
+            raise ValueError("ranks can be chosen only together with a number of cards")
+        self.cards = cards or 1
+        # The ranks to start with.
+        self.chosen = [0] if ranks is None else _core.parse_ranks(ranks, self.cards)
+        self.peers = Peers(self.chosen[0])
+        # By key. A destroyed group's name is used again.
+        self.groups_made: collections.Counter[str] = collections.Counter()
+
+    @property
+    def is_supervised(self) -> bool:
+        return isinstance(self.peers, SupervisedPeers)
+
+    def variables(self, cards_per_node: int) -> dict[str, str]:
+        rank, cards = self.peers.rank, self.cards
+        node, local_rank = divmod(rank, cards_per_node)
+        values = {
+            "RANK": rank,
+            "WORLD_SIZE": cards,
+            "LOCAL_RANK": local_rank,
+            # The last node may be partly filled.
+            "LOCAL_WORLD_SIZE": min(cards_per_node, cards - node * cards_per_node),
+            "GROUP_RANK": node,
+            "GROUP_WORLD_SIZE": -(-cards // cards_per_node),
+            "ROLE_NAME": "default",
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": cards,
+            # Nothing listens there, or connects.
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": 29500,
+            "TORCHELASTIC_RUN_ID": "none",
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", 1),
+        }
+        return {name: str(value) for name, value in values.items()}
+
+    def describe(self, report: bytes) -> bytes:
+        """Adds this rank's place to its own report, unless a supervisor will."""
+        if self.cards == 1 or self.is_supervised:
+            return report
+        rank = self.peers.rank
+        merged = messages.Report.FromString(_core.merge_reports([(rank, True, report)], self.cards))
+        if isinstance(self.peers, StorePeers):
+            for entry in merged.ranks:
+                entry.stands_for = str(rank)
+        return bytes(merged.SerializeToString())
