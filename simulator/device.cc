@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "simulator/analysis/analysis.h"
 #include "simulator/profile.pb.h"
 #include "tracing/report.pb.h"
 #include "tracing/status.h"
@@ -16,11 +17,22 @@ Device::Device(Card card, const Options& options)
       options_(options),
       driver_(card_.capacity(), card_.profile().allocator().reuses_addresses(), options.index),
       allocator_(options.allocator, driver_, timeline_),
+      analysis_(std::make_unique<Analysis>(*this, card_, options)),
       outside_(card_.runtime_overhead()) {
   driver_.Occupy(outside_);
-  allocator_.hooks().on_empty_cache = [this] { ReleaseSeparateWorkspaces(); };
+  allocator_.hooks().on_empty_cache = [this] {
+    ReleaseSeparateWorkspaces();
+    analysis_->OnOutsideBytes(outside_);
+    analysis_->requests().RecordEmptyCache();
+  };
+  allocator_.hooks().on_event = [this](const AllocatorEvent& event) {
+    analysis_->OnEvent(event);
+    if (on_event_) on_event_(event);
+  };
   NotePeaks();
 }
+
+Device::~Device() = default;
 
 absl::StatusOr<Allocation*> Device::Allocate(Bytes size, const Context& context) {
   // A run that carries on past a failure must also stop somewhere, or its counters would overflow.
@@ -36,21 +48,35 @@ absl::StatusOr<Allocation*> Device::Allocate(Bytes size, const Context& context)
       .stream = context.stream,
       .pool = active_pools_.empty() ? PoolId::kDefault : active_pools_.back(),
       .stack = context.site.stack};
+  analysis_->requests().Begin(request);
   Block* block = allocator_.Allocate(request);
   if (block == nullptr) {
     DRYRUN_RETURN_IF_ERROR(
         OutOfMemory(size, context, allocator_.OutOfMemoryText(size, options_.index)));
+    analysis_->requests().Begin(request);
     block = allocator_.Allocate(request);
   }
   NotePeaks();
   Allocation* allocation = ledger_.Add(block, context.site, context.category);
   allocation->device = options_.index;
+  analysis_->OnAllocate(*allocation);
   return allocation;
 }
 
 void Device::Free(Allocation* allocation) {
+  analysis_->OnFree(*allocation);
   allocator_.Free(allocation->block);
   ledger_.Remove(allocation);
+}
+
+void Device::EnterPhase(Phase phase) {
+  analysis_->OnPhase(phase);
+  ledger_.EnterPhase(phase);
+}
+
+void Device::CompleteStep() {
+  analysis_->OnStep();
+  ledger_.CompleteStep();
 }
 
 // OK if the run carries on, in which case no later request fails. A program that gets the error may
@@ -67,7 +93,9 @@ absl::Status Device::OutOfMemory(Bytes requested, const Context& context, std::s
 absl::Status Device::Launch(const Kernel& kernel, const Context& context) {
   if (kernel.uses_blas) DRYRUN_RETURN_IF_ERROR(EnsureBlasWorkspace(context));
   if (kernel.workspace > 0) DRYRUN_RETURN_IF_ERROR(UseWorkspace(kernel.workspace, context));
-  if (!capturing()) timeline_.Launch(context.stream, kernel.duration);
+  if (capturing()) return absl::OkStatus();
+  timeline_.Launch(context.stream, kernel.duration);
+  analysis_->OnLaunch(kernel, context);
   return absl::OkStatus();
 }
 
@@ -182,6 +210,7 @@ void Device::NotePeaks() {
   const Bytes reserved = allocator_.stats().reserved_bytes.all.current;
   peak_reserved_ = std::max(peak_reserved_, reserved);
   peak_total_ = std::max(peak_total_, reserved + outside_);
+  analysis_->OnOutsideBytes(outside_);
 }
 
 void Device::Describe(RankReport& report) const {

@@ -2,6 +2,7 @@
 // Simulator that owns it serialises access.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,6 +19,7 @@
 
 namespace dryrun {
 
+class Analysis;
 class RankReport;
 
 enum class OomPolicy : uint8_t {
@@ -45,11 +47,14 @@ class Device {
   };
 
   Device(Card card, const Options& options);
+  ~Device();
 
   // Requires size > 0.
   absl::StatusOr<Allocation*> Allocate(Bytes size, const Context& context);
   void Free(Allocation* allocation);
   absl::Status Launch(const Kernel& kernel, const Context& context);
+  void EnterPhase(Phase phase);
+  void CompleteStep();
 
   // Memory that a library takes from the driver, past the allocator.
   absl::Status HoldOutside(Bytes size, const Context& context, absl::string_view purpose);
@@ -72,6 +77,9 @@ class Device {
   Timeline& timeline() { return timeline_; }
   Ledger& ledger() { return ledger_; }
   Traffic& traffic() { return traffic_; }
+  Analysis& analysis() { return *analysis_; }
+  // Hears of every allocator event, if set.
+  std::function<void(const AllocatorEvent&)>& on_event() { return on_event_; }
   Bytes peak_reserved_bytes() const { return peak_reserved_; }
   // Whether anything asked it for memory, with or without success.
   bool used() const { return peak_reserved_ > 0 || failure_.has_value(); }
@@ -100,6 +108,8 @@ class Device {
   CachingAllocator allocator_;
   Ledger ledger_;
   Traffic traffic_;
+  std::unique_ptr<Analysis> analysis_;
+  std::function<void(const AllocatorEvent&)> on_event_;
   std::vector<PoolId> active_pools_;
   std::optional<std::pair<StreamId, PoolId>> capture_;
   // One grow-only block for each stream.

@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "simulator/card.h"
 #include "simulator/profile.pb.h"
+#include "simulator/roofline.h"
 
 namespace dryrun {
 namespace {
@@ -56,30 +57,6 @@ void SizeWorkspace(const Profile& profile, Kernel& kernel) {
     if (input.contiguous) continue;
     kernel.workspace += RoundUp(input.bytes() + profile.allocator().request_pad_bytes(), 512);
   }
-}
-
-// Multiply-adds of matrix products and convolutions; other operators are bound by memory.
-double MultiplyAdds(const Operation& operation) {
-  if (operation.inputs.size() < 2 || operation.outputs.empty()) return 0;
-  const auto results = static_cast<double>(operation.outputs[0].elements());
-  if (absl::EndsWith(operation.name, "mm") || operation.name == "matmul") {
-    const Shape& left = operation.inputs[operation.inputs.size() - 2].shape;
-    return left.empty() ? 0 : results * static_cast<double>(left.back());
-  }
-  const TensorSpec& weight = operation.inputs[1];
-  if (operation.name != "convolution" || weight.elements() == 0) return 0;
-  return results * static_cast<double>(weight.elements()) / static_cast<double>(weight.shape[0]);
-}
-
-Seconds Roofline(const Performance& speed, const Operation& operation) {
-  constexpr Seconds kFixedCost = 2e-6;
-  double bytes = 0;
-  for (const TensorSpec& input : operation.inputs) bytes += static_cast<double>(input.bytes());
-  for (const TensorSpec& output : operation.outputs) bytes += static_cast<double>(output.bytes());
-  const bool half = !operation.inputs.empty() && operation.inputs[0].element_bytes <= 2;
-  const double tflops = half ? speed.half_tflops() : speed.float_tflops();
-  return kFixedCost + 1e-12 * std::max(2 * MultiplyAdds(operation) / tflops,
-                                       bytes / speed.memory_terabytes_per_second());
 }
 
 uint64_t Signature(const Operation& operation) {
@@ -136,7 +113,7 @@ std::shared_ptr<const Kernel> Card::Prepare(Operation operation) const {
       Lists(profile.legacy_operator(), described.name) ||
       (reads_internal_format && !Lists(profile.internal_format_operator(), described.name));
   kernel->legacy_if_internal_formats = Lists(profile.format_choosing_operator(), described.name);
-  kernel->duration = Roofline(profile.performance(), described);
+  kernel->duration = KernelSeconds(*this, described);
   if (kernel->runs_on_host) {
     kernel->has_workspace_evidence = true;
   } else {

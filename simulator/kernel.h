@@ -33,6 +33,8 @@ struct Operation {
   std::vector<TensorSpec> outputs;
   // Every other argument that a compiler would specialise on.
   std::string attributes;
+  // Attention that skips the scores above the diagonal.
+  bool causal = false;
 };
 
 struct PortabilityIssue {

@@ -74,22 +74,24 @@ Allocation* Ledger::Add(Block* block, const Site& site, std::optional<Category> 
 
 void Ledger::Remove(Allocation* allocation) {
   bytes_ -= allocation->size;
+  allocation->block = nullptr;
   if (allocation->sequence > peak_.sequence) {
     Recycle(allocation);
     return;
   }
-  const bool trains = phase_ == Phase::kBackward || phase_ == Phase::kOptimizer;
-  if (trains && !allocation->tagged && MadeInThisPhase(*allocation)) {
-    allocation->category = Category::kTemporary;
-  }
+  allocation->category = CategoryIfFreed(*allocation);
   freed_since_peak_.push_back(allocation);
 }
 
+Category Ledger::CategoryIfFreed(const Allocation& allocation) const {
+  const bool trains = phase_ == Phase::kBackward || phase_ == Phase::kOptimizer;
+  return trains && IsScratch(allocation) ? Category::kTemporary : allocation.category;
+}
+
 void Ledger::EnterPhase(Phase phase) {
-  // Only now is it clear that the phase before was a training forward pass, and not inference.
-  if (phase == Phase::kBackward && phase_ != Phase::kOptimizer) {
+  if (EndsTrainingForward(phase)) {
     for (Allocation* freed : freed_since_peak_) {
-      if (!freed->tagged && MadeInThisPhase(*freed) && freed->category == Category::kActivation) {
+      if (IsScratch(*freed) && freed->category == Category::kActivation) {
         freed->category = Category::kTemporary;
       }
     }
@@ -104,15 +106,33 @@ void Ledger::Recycle(Allocation* allocation) {
   spare_records_.push_back(allocation);
 }
 
+std::vector<const Allocation*> Ledger::Live() const {
+  std::vector<const Allocation*> live;
+  for (const Allocation& allocation : records_) {
+    if (allocation.block != nullptr) live.push_back(&allocation);
+  }
+  return live;
+}
+
+std::vector<const Allocation*> Ledger::AtPeak() const {
+  std::vector<const Allocation*> held;
+  for (const Allocation& allocation : records_) {
+    if (allocation.sequence != 0 && allocation.sequence <= peak_.sequence) {
+      held.push_back(&allocation);
+    }
+  }
+  return held;
+}
+
 void Ledger::Describe(Peak& peak) const {
   absl::flat_hash_map<Category, Bytes> by_category;
   absl::flat_hash_map<ScopeId, Bytes> by_scope;
   absl::flat_hash_map<StackId, Bytes> by_stack;
-  for (const Allocation& allocation : records_) {
-    if (allocation.sequence == 0 || allocation.sequence > peak_.sequence) continue;
-    by_category[allocation.category] += allocation.size;
-    by_stack[allocation.site.stack] += allocation.size;
-    if (allocation.site.scope != ScopeId::kNone) by_scope[allocation.site.scope] += allocation.size;
+  for (const Allocation* allocation : AtPeak()) {
+    const Site& site = allocation->site;
+    by_category[allocation->category] += allocation->size;
+    by_stack[site.stack] += allocation->size;
+    if (site.scope != ScopeId::kNone) by_scope[site.scope] += allocation->size;
   }
   peak.set_step(peak_.step);
   peak.set_phase(NameOf(peak_.phase));

@@ -20,11 +20,13 @@ class Peak;
 
 enum class Phase : uint8_t { kSetup, kForward, kBackward, kOptimizer };
 enum class Category : uint8_t { kParameter, kGradient, kOptimizerState, kActivation, kTemporary };
+inline constexpr size_t kCategories = 5;
 
 const char* NameOf(Phase phase);
 
 // Valid from Simulator::Allocate until Simulator::Free.
 struct Allocation {
+  // Null once freed.
   Block* block = nullptr;
   Address address = 0;
   Bytes size = 0;
@@ -46,7 +48,23 @@ class Ledger {
 
   Phase phase() const { return phase_; }
   int64_t step() const { return step_; }
+  Bytes bytes() const { return bytes_; }
   Bytes peak_bytes() const { return peak_.bytes; }
+  // The sequence number of the last allocation before this phase.
+  int64_t phase_began_at() const { return phase_began_at_; }
+
+  // Untagged and made in this phase: a temporary if freed now, provided that the phase is training.
+  bool IsScratch(const Allocation& allocation) const {
+    return !allocation.tagged && allocation.sequence > phase_began_at_;
+  }
+  Category CategoryIfFreed(const Allocation& allocation) const;
+  // Only when backward begins is it clear that the phase before was training, and not inference.
+  bool EndsTrainingForward(Phase next) const {
+    return next == Phase::kBackward && phase_ != Phase::kOptimizer;
+  }
+
+  std::vector<const Allocation*> Live() const;
+  std::vector<const Allocation*> AtPeak() const;
 
   // Fills in all but fragmentation and runtime overhead.
   void Describe(Peak& peak) const;
@@ -61,9 +79,6 @@ class Ledger {
   };
 
   void Recycle(Allocation* allocation);
-  bool MadeInThisPhase(const Allocation& allocation) const {
-    return allocation.sequence > phase_began_at_;
-  }
 
   std::deque<Allocation> records_;
   std::vector<Allocation*> spare_records_;

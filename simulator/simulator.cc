@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
+#include "simulator/analysis/analysis.h"
 #include "simulator/profile.pb.h"
 #include "tracing/status.h"
 #include "tracing/trace_file.h"
@@ -30,7 +31,10 @@ Simulator::Simulator(SimulatorOptions options, Card card)
       jit_compile_(card_.profile().jit_compile()),
       internal_formats_(card_.profile().internal_formats()) {}
 
-Simulator::~Simulator() { StopTrace().IgnoreError(); }
+Simulator::~Simulator() {
+  StopTrace().IgnoreError();
+  StopKernelTrace().IgnoreError();
+}
 
 absl::Status Simulator::EnsureDevice(int index) {
   if (index < 0 || index >= kMaxDevices) {
@@ -113,7 +117,7 @@ void Simulator::EnterPhase(Phase phase) {
   const std::scoped_lock lock(mutex_);
   phase_ = phase;
   for (const auto& device : devices_) {
-    if (device != nullptr) device->ledger().EnterPhase(phase);
+    if (device != nullptr) device->EnterPhase(phase);
   }
 }
 
@@ -122,7 +126,7 @@ void Simulator::CompleteStep() {
   ++steps_;
   compile_log_.CompleteStep();
   for (const auto& device : devices_) {
-    if (device != nullptr) device->ledger().CompleteStep();
+    if (device != nullptr) device->CompleteStep();
   }
 }
 
@@ -169,9 +173,39 @@ absl::Status Simulator::StopTrace() {
   return writer == nullptr ? absl::OkStatus() : writer->Flush();
 }
 
+absl::Status Simulator::StartKernelTrace(const std::string& path) {
+  DRYRUN_RETURN_IF_ERROR(StopKernelTrace());
+  absl::StatusOr<std::unique_ptr<KernelTrace>> writer = KernelTrace::Create(path, options_.rank);
+  DRYRUN_RETURN_IF_ERROR(writer.status());
+  const std::scoped_lock lock(mutex_);
+  kernel_trace_ = *std::move(writer);
+  for (int index = 0; index < kMaxDevices; ++index) ConnectTrace(index);
+  return absl::OkStatus();
+}
+
+absl::Status Simulator::StopKernelTrace() {
+  const std::scoped_lock lock(mutex_);
+  const std::unique_ptr<KernelTrace> writer = std::move(kernel_trace_);
+  if (writer == nullptr) return absl::OkStatus();
+  for (int index = 0; index < kMaxDevices; ++index) ConnectTrace(index);
+  if (writer->full()) {
+    notes_.insert(
+        absl::StrCat("The trace has only the first ", KernelTrace::kMostKernels, " kernels."));
+  }
+  return writer->Close();
+}
+
+void Simulator::KeepHistory() {
+  const std::scoped_lock lock(mutex_);
+  keep_history_ = true;
+  for (int index = 0; index < kMaxDevices; ++index) ConnectTrace(index);
+}
+
 void Simulator::ConnectTrace(int index) {
   if (devices_[index] == nullptr) return;
-  auto& on_event = devices_[index]->allocator().hooks().on_event;
+  if (keep_history_) devices_[index]->analysis().KeepHistory();
+  devices_[index]->analysis().set_kernel_trace(kernel_trace_.get());
+  auto& on_event = devices_[index]->on_event();
   on_event = nullptr;
   if (trace_ == nullptr) return;
   on_event = [writer = trace_.get(), index](const AllocatorEvent& event) {

@@ -32,6 +32,7 @@
 
 namespace dryrun {
 
+class KernelTrace;
 class Report;
 class Snapshot;
 class TraceWriter;
@@ -98,6 +99,11 @@ class Simulator {
   // Streams every later allocator event to `path`, in place of any earlier file.
   absl::Status StartTrace(const std::string& path);
   absl::Status StopTrace();
+  // Streams every later kernel, on the estimated clock, to a file for Perfetto.
+  absl::Status StartKernelTrace(const std::string& path);
+  absl::Status StopKernelTrace();
+  // Adds a History to the report of each card that has not been used yet.
+  void KeepHistory();
   // The segments now, and the events since StartTrace if asked for.
   absl::Status TakeSnapshot(bool with_history, Snapshot& snapshot);
 
@@ -138,6 +144,8 @@ class Simulator {
   std::mutex mutex_;
   std::array<std::unique_ptr<Device>, kMaxDevices> devices_;
   std::unique_ptr<TraceWriter> trace_;
+  std::unique_ptr<KernelTrace> kernel_trace_;
+  bool keep_history_ = false;
   CompileLog compile_log_;
   int64_t steps_ = 0;
   int64_t launches_ = 0;

@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "simulator/analysis/analysis.h"
 #include "simulator/profile.pb.h"
 #include "simulator/simulator.h"
 #include "tracing/report.h"
@@ -79,6 +80,7 @@ void Simulator::DescribeMemory(Report& report) {
     }
     rank.set_fits(!over_budget && !rank.has_out_of_memory());
     if (!rank.fits()) report.set_fits(false);
+    device->analysis().Describe(options_.budget, rank);
     if (device->allocator().deferred_frees() > 0) {
       notes_.insert(
           "Blocks were shared between streams. When they can be reused depends on timing, which "

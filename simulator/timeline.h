@@ -22,8 +22,11 @@ class Timeline {
     Seconds& oldest = in_flight_[launches_++ % in_flight_.size()];
     host_ = std::max(host_ + kLaunchCost, oldest);
     Seconds& busy_until = busy_until_[stream];
-    oldest = busy_until = std::max(busy_until, host_) + duration;
+    last_start_ = std::max(busy_until, host_);
+    oldest = busy_until = last_start_ + duration;
   }
+  // When the latest launch starts to run.
+  Seconds last_start() const { return last_start_; }
 
   // When an event recorded on `stream` now would complete.
   Seconds Record(StreamId stream) { return std::max(busy_until_[stream], host_); }
@@ -33,8 +36,12 @@ class Timeline {
     busy_until_[stream] = std::max(busy_until_[stream], event);
   }
   void HostWait(Seconds event) { host_ = std::max(host_, event); }
-  void Synchronize() {
-    for (const auto& [stream, busy_until] : busy_until_) HostWait(busy_until);
+  void Synchronize() { HostWait(AllDoneAt()); }
+
+  Seconds AllDoneAt() const {
+    Seconds latest = host_;
+    for (const auto& [stream, busy_until] : busy_until_) latest = std::max(latest, busy_until);
+    return latest;
   }
 
  private:
@@ -42,6 +49,7 @@ class Timeline {
   static constexpr Seconds kLaunchCost = 10e-6;
 
   Seconds host_ = 0;
+  Seconds last_start_ = 0;
   absl::flat_hash_map<StreamId, Seconds> busy_until_;
   // The host blocks once this many launches are unfinished.
   std::array<Seconds, 1024> in_flight_{};

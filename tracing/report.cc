@@ -42,9 +42,7 @@ std::string Verdict(const Report& report) {
     return StrFormat("%s on %s (level 0: memory is left out)",
                      EndedEarly(report) ? "INCOMPLETE" : "RAN", report.device());
   }
-  const RankReport& worst = *std::ranges::min_element(report.ranks(), {}, [](const auto& rank) {
-    return std::pair(rank.fits(), rank.headroom_bytes());
-  });
+  const RankReport& worst = WorstRank(report);
   const bool cut_short = EndedEarly(report) || report.outcome() == Report::DIED_OF_OUT_OF_MEMORY;
   const Bytes headroom = worst.headroom_bytes();
   std::string margin =
@@ -99,6 +97,40 @@ void AppendReplay(const RankReport& rank, std::string& text) {
   }
 }
 
+void AppendAdvice(const Advice& advice, std::string& text) {
+  if (advice.variable().empty()) {
+    if (advice.partial()) {
+      StrAppendFormat(&text, "\nNo allocator advice: a replay of %s does not reach the failure.\n",
+                      Count(advice.steps(), "step"));
+    }
+    return;
+  }
+  StrAppendFormat(&text, "\nAdvice, from replaying the run%s under other allocator settings\n",
+                  advice.partial() ? " as far as step " + absl::StrCat(advice.steps() + 1) : "");
+  for (const Alternative& other : advice.alternatives()) {
+    StrAppendFormat(&text, "  %s=%s saves %s and %s\n", advice.variable(), other.alloc_conf(),
+                    FormatBytes(std::max<Bytes>(other.saved_bytes(), 0)),
+                    !other.fits()      ? "still does not fit"
+                    : advice.partial() ? "fits that far"
+                                       : "fits");
+  }
+  if (advice.alternatives().empty()) StrAppend(&text, "  None of them saves memory.\n");
+}
+
+void AppendGrowth(const RankReport& rank, std::string& text) {
+  Bytes total = 0;
+  for (const Growth& growth : rank.growth()) total += growth.bytes_per_step();
+  if (total <= 0) return;
+  const Bytes room = rank.headroom_bytes() + rank.peak().fragmentation_bytes();
+  StrAppendFormat(
+      &text, "\nMemory grows by %s every step%s\n", FormatBytes(total),
+      rank.fits() ? ", which fills the card within " + Count(room / total + 1, "more step") : "");
+  for (const Growth* growth : FirstRows(rank.growth())) {
+    StrAppendFormat(&text, "  %12s  made at %s and never freed\n",
+                    FormatBytes(growth->bytes_per_step()), growth->location());
+  }
+}
+
 void AppendRank(const Report& report, const RankReport& rank, std::string& text) {
   if (report.ranks_size() > 1) {
     StrAppendFormat(&text, "\n== Rank %d, card %d ==\n", rank.rank(), rank.device_index());
@@ -110,25 +142,24 @@ void AppendRank(const Report& report, const RankReport& rank, std::string& text)
         rank.has_replay() ? "" : StrFormat(", in step %d (%s)", failure.step(), failure.phase()),
         failure.message());
   }
+  AppendAdvice(rank.advice(), text);
+  AppendGrowth(rank, text);
   if (rank.has_replay()) AppendReplay(rank, text);
   if (rank.has_replay() || rank.peak_reserved_bytes() == 0) return;
   const Peak& peak = rank.peak();
   StrAppendFormat(&text, "\nPeak in step %d (%s) at %s: %s allocated, %s reserved\n", peak.step(),
                   peak.phase(), peak.location(), FormatBytes(rank.peak_allocated_bytes()),
                   FormatBytes(rank.peak_reserved_bytes()));
-  for (const auto& [label, bytes] : std::initializer_list<std::pair<const char*, Bytes>>{
-           {"parameters", peak.parameter_bytes()},
-           {"gradients", peak.gradient_bytes()},
-           {"optimizer state", peak.optimizer_state_bytes()},
-           {"activations", peak.activation_bytes()},
-           {"temporaries", peak.temporary_bytes()},
-           {"fragmentation", peak.fragmentation_bytes()},
-           {"runtime overhead", peak.runtime_overhead_bytes()}}) {
+  for (const auto& [label, bytes] : PeakParts(peak)) {
     StrAppendFormat(&text, "  %12s  %3.0f%%  %s\n", FormatBytes(bytes),
                     100.0 * static_cast<double>(bytes) / static_cast<double>(Need(rank)), label);
   }
   AppendHolders("Modules that hold most", peak.modules(), text);
   AppendHolders("Lines that hold most", peak.lines(), text);
+  if (rank.has_estimated_step_seconds()) {
+    StrAppendFormat(&text, "\nStep time: about %s, an estimate from the card's peak rates\n",
+                    FormatSeconds(rank.estimated_step_seconds()));
+  }
 }
 
 void AppendGroups(absl::string_view title,
@@ -196,6 +227,27 @@ void AppendDiversions(const Report& report, std::string& text) {
 }
 
 }  // namespace
+
+const RankReport& WorstRank(const Report& report) {
+  return *std::ranges::min_element(report.ranks(), {}, [](const RankReport& rank) {
+    return std::pair(rank.fits(), rank.headroom_bytes());
+  });
+}
+
+std::array<std::pair<const char*, int64_t>, 7> PeakParts(const Peak& peak) {
+  return {{{"parameters", peak.parameter_bytes()},
+           {"gradients", peak.gradient_bytes()},
+           {"optimizer state", peak.optimizer_state_bytes()},
+           {"activations", peak.activation_bytes()},
+           {"temporaries", peak.temporary_bytes()},
+           {"fragmentation", peak.fragmentation_bytes()},
+           {"runtime overhead", peak.runtime_overhead_bytes()}}};
+}
+
+std::string FormatSeconds(double seconds) {
+  if (seconds >= 0.1) return StrFormat("%.2f s", seconds);
+  return StrFormat("%.2g ms", 1e3 * seconds);
+}
 
 std::string RenderText(const Report& report) {
   std::string text = absl::StrCat("dryrun: ", Verdict(report), "\n");

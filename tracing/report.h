@@ -1,7 +1,9 @@
 // A Report for people, for programs and for the shell.
 #pragma once
 
+#include <array>
 #include <string>
+#include <utility>
 
 #include "google/protobuf/message.h"
 #include "tracing/report.pb.h"
@@ -9,6 +11,15 @@
 namespace dryrun {
 
 inline constexpr int kReportFormatVersion = 1;
+
+// The rank with least to spare. Requires one.
+const RankReport& WorstRank(const Report& report);
+
+// What the peak's need is made of, with labels. The first five are in the order of Category.
+std::array<std::pair<const char*, int64_t>, 7> PeakParts(const Peak& peak);
+
+// "1.25 s", "31 ms".
+std::string FormatSeconds(double seconds);
 
 // The verdict first, then the peak, then everything that qualifies them.
 std::string RenderText(const Report& report);

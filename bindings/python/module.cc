@@ -10,6 +10,7 @@
 #include "simulator/ranks.h"
 #include "simulator/replay/replay.h"
 #include "simulator/session.h"
+#include "tracing/diff.h"
 #include "tracing/report.h"
 #include "tracing/status.h"
 #include "tracing/trace_file.h"
@@ -102,6 +103,23 @@ void BindAllocatorControls(py::class_<Simulator, std::shared_ptr<Simulator>>& si
       .def("capturing", FromDevice(+[](Device& device) { return device.capturing(); }));
 }
 
+// Each tensor is a shape and its bytes per element.
+using Tensors = std::vector<std::pair<std::vector<int64_t>, int>>;
+
+Seconds KernelSeconds(const Simulator& simulator, const std::string& name, const Tensors& inputs,
+                      const Tensors& outputs, const std::string& attributes, bool causal) {
+  const auto specs = [](const Tensors& tensors) {
+    std::vector<TensorSpec> result;
+    for (const auto& [shape, bytes] : tensors) {
+      result.push_back({.shape{shape.begin(), shape.end()}, .element_bytes = bytes});
+    }
+    return result;
+  };
+  return simulator.card()
+      .Prepare({name, specs(inputs), specs(outputs), attributes, causal})
+      ->duration;
+}
+
 void BindSimulator(py::module_& module) {
   py::class_<Simulator, std::shared_ptr<Simulator>> simulator(module, "Simulator");
   simulator
@@ -137,6 +155,13 @@ void BindSimulator(py::module_& module) {
       .def("start_trace",
            [](Simulator& self, const std::string& path) { ThrowIfError(self.StartTrace(path)); })
       .def("stop_trace", [](Simulator& self) { ThrowIfError(self.StopTrace()); })
+      .def("start_kernel_trace",
+           [](Simulator& self, const std::string& path) {
+             ThrowIfError(self.StartKernelTrace(path));
+           })
+      .def("stop_kernel_trace", [](Simulator& self) { ThrowIfError(self.StopKernelTrace()); })
+      .def("keep_history", &Simulator::KeepHistory)
+      .def("kernel_seconds", KernelSeconds)
       .def("snapshot",
            [](Simulator& self, bool with_history) {
              Snapshot snapshot;
@@ -189,6 +214,17 @@ void BindMessages(py::module_& module) {
         ReplaySnapshot(Parse<Snapshot>(snapshot),
                        {std::move(device), std::move(alloc_conf), std::move(recorded)})));
   });
+  module.attr("REPORT_FORMAT_VERSION") = kReportFormatVersion;
+  module.def("compare", [](const std::string& before, const std::string& after, Bytes bytes,
+                           double percent, std::optional<int64_t> new_compilations) {
+    const Diff diff = ValueOrThrow(
+        Compare(Parse<Report>(before), Parse<Report>(after), {bytes, percent, new_compilations}));
+    return std::pair(diff.markdown, diff.exit_status);
+  });
+  module.def("worst_rank",
+             [](const std::string& bytes) { return Serialize(WorstRank(Parse<Report>(bytes))); });
+  module.def("peak_parts", [](const std::string& bytes) { return PeakParts(Parse<Peak>(bytes)); });
+  module.def("format_seconds", FormatSeconds);
   module.def("parse_bytes", [](const std::string& text) { return ValueOrThrow(ParseBytes(text)); });
   module.def("format_bytes", FormatBytes);
 }

@@ -183,6 +183,10 @@ Operation Describe(const Call& call, const Plan& plan, const Stack& meta_argumen
   for (const Plan::Result& result : plan.results) {
     for (const Layout& layout : result.layouts) operation.outputs.push_back(SpecOf(layout));
   }
+  const c10::IValue* causal = call.op.Find(call.arguments, "is_causal");
+  const c10::IValue* sparse = call.op.Find(call.arguments, "sparse_mode");
+  operation.causal = (causal != nullptr && causal->toBool()) ||
+                     (sparse != nullptr && (*sparse == 2 || *sparse == 3));
   return operation;
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from dryrun import LEVEL_VARIABLE, REAL_CARD_LEVELS, _core, messages, runner, session, snapshots
+from dryrun.commands.diff import diff
 from dryrun.errors import SetupError
 from dryrun.outputs import Outputs, check_writable
 
@@ -85,6 +86,10 @@ class _RunCommand(click.Command):
 @click.option(
     "--events", metavar="FILE", type=Path, help="Stream allocator events to a protobuf trace."
 )
+@click.option("--html", metavar="FILE", type=Path, help="Write the report as one offline page.")
+@click.option(
+    "--trace", metavar="FILE", type=Path, help="Write estimated kernel times for Perfetto."
+)
 @click.option("-m", "module", metavar="MODULE", help="Run a module in place of a script.")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]...")
 def run(
@@ -93,6 +98,8 @@ def run(
     json_path: Path | None,
     snapshot: Path | None,
     events: Path | None,
+    html: Path | None,
+    trace: Path | None,
     **options: Any,
 ) -> int:
     """Run a Python program on a virtual card."""
@@ -104,7 +111,7 @@ def run(
     except ValueError as error:
         raise SetupError(str(error)) from error
     outputs = Outputs.checked(
-        json_path, snapshot, events, inputs=[program.target, options["device"]]
+        json_path, snapshot, events, html, trace, inputs=[program.target, options["device"]]
     )
     if level in REAL_CARD_LEVELS:
         note = f"{LEVEL_VARIABLE}={level} means a run on a real card; it is treated as level 1."
@@ -151,6 +158,9 @@ def devices(name: str | None) -> None:
         )
         memory = _core.format_bytes(_core.parse_bytes(card.memory))
         click.echo(row(card.name, card.product_name, memory, *traits))
+
+
+dryrun.add_command(diff)
 
 
 def main() -> None:

@@ -15,8 +15,11 @@ def _message_class(name: str) -> Any:
     return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"dryrun.{name}"))
 
 
+Probe = _message_class("Probe")
 Profile = _message_class("Profile")
+RankReport = _message_class("RankReport")
 Report = _message_class("Report")
+Search = _message_class("Search")
 Snapshot = _message_class("Snapshot")
 SnapshotBlock = _message_class("SnapshotBlock")
 TraceEvent = _message_class("TraceEvent")

@@ -68,6 +68,7 @@ def execute(program: Program, run: session.Run, outputs: Outputs) -> int:
     if run.cluster.cards > 1 and not run.cluster.is_supervised:
         return supervisor.supervise(program, run, outputs)
     run.start()
+    outputs.begin(run.simulator)
     if outputs.events or outputs.snapshot:
         run.simulator.start_trace(str(outputs.events or run.scratch / f"events-{os.getpid()}"))
         run.traced = True
@@ -75,6 +76,7 @@ def execute(program: Program, run: session.Run, outputs: Outputs) -> int:
     def conclude(error: BaseException | None) -> int:
         snapshot = run.simulator.snapshot(True) if outputs.snapshot else b""
         run.simulator.stop_trace()
+        outputs.end(run.simulator)
         report = run.finish(error)
         if outputs.snapshot:
             snapshots.write(snapshots.to_pytorch(snapshot), outputs.snapshot)

@@ -135,14 +135,14 @@ absl::Status ReplayDevice(const Snapshot& snapshot, const Recording& recording,
     failure.set_requested_bytes(playback.failure->requested);
     failure.set_message(playback.failure->message);
   }
-  for (const char* conf : {"", "expandable_segments:True", "max_split_size_mb:128",
-                           "max_split_size_mb:512", "roundup_power2_divisions:4"}) {
+  for (const char* conf : kAlternativeSettings) {
     if (conf == settings || !ParseAllocatorConfig(card->profile(), conf).ok()) continue;
     const Playback other = play(conf);
     Alternative& alternative = *replay.add_alternatives();
     alternative.set_alloc_conf(conf);
     alternative.set_fits(!other.failure);
     alternative.set_peak_reserved_bytes(other.peak_reserved);
+    alternative.set_saved_bytes(playback.peak_reserved - other.peak_reserved);
   }
 
   if (recording.events.empty()) {

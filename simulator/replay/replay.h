@@ -1,6 +1,7 @@
 // What a real card's memory snapshot would have reserved on another card or under other settings.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 
@@ -9,6 +10,11 @@
 #include "tracing/trace.pb.h"
 
 namespace dryrun {
+
+// The allocator settings that are worth trying on any job. The first is the defaults.
+inline constexpr std::array kAlternativeSettings = {
+    "", "expandable_segments:True", "max_split_size_mb:128", "max_split_size_mb:512",
+    "roundup_power2_divisions:4"};
 
 struct ReplayOptions {
   // Default: a card of the kind whose allocator reproduces the snapshot best.

@@ -1,0 +1,1 @@
+"""Subcommands of `dryrun`, which cli.py registers."""

@@ -1,0 +1,66 @@
+// Watches one Device to answer what its peak alone cannot: which allocator setting would help, what
+// grows every step, how long a step takes and how memory moved. Not thread-safe.
+//
+// What is always on costs a bounded amount of host memory. The history and the kernel trace cost
+// more, and are off until an output asks for them.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "simulator/analysis/growth.h"
+#include "simulator/analysis/history.h"
+#include "simulator/device.h"
+#include "simulator/replay/request_log.h"
+#include "tracing/kernel_trace.h"
+
+namespace dryrun {
+
+class Analysis {
+ public:
+  // `device` must outlive the analysis.
+  Analysis(Device& device, Card card, const Device::Options& options)
+      : device_(device), card_(std::move(card)), index_(options.index), oom_(options.oom) {}
+
+  // Must come before the first allocation.
+  void KeepHistory();
+  // Null turns it off.
+  void set_kernel_trace(KernelTrace* trace) { kernel_trace_ = trace; }
+
+  RequestLog& requests() { return requests_; }
+  void OnEvent(const AllocatorEvent& event);
+  void OnOutsideBytes(Bytes bytes);
+  // After the ledger has added it.
+  void OnAllocate(const Allocation& allocation);
+  // These three before the allocator or the ledger hears of it.
+  void OnFree(const Allocation& allocation);
+  void OnPhase(Phase phase);
+  void OnStep();
+  // After the timeline has queued it.
+  void OnLaunch(const Kernel& kernel, const Context& context) {
+    if (kernel_trace_ != nullptr && !kernel_trace_->full()) Trace(kernel, context);
+  }
+
+  // `rank` must already have its figures and its verdict.
+  void Describe(std::optional<Bytes> budget, RankReport& rank) const;
+
+ private:
+  void Trace(const Kernel& kernel, const Context& context);
+  void Advise(std::optional<Bytes> budget, RankReport& rank) const;
+
+  Device& device_;
+  const Card card_;
+  const int index_;
+  const OomPolicy oom_;
+  RequestLog requests_;
+  GrowthDetector growth_;
+  std::unique_ptr<HistoryRecorder> history_;
+  KernelTrace* kernel_trace_ = nullptr;
+  Bytes outside_ = 0;
+  int64_t steps_ = 0;
+  int64_t steps_logged_ = 0;
+  Seconds step_began_at_ = 0;
+  Seconds last_step_ = 0;
+};
+
+}  // namespace dryrun

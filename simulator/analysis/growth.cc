@@ -1,0 +1,62 @@
+#include "simulator/analysis/growth.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/container/btree_map.h"
+#include "tracing/report.pb.h"
+
+namespace dryrun {
+
+void GrowthDetector::Change(const Allocation& allocation, int64_t sign) {
+  const auto stack = static_cast<size_t>(allocation.site.stack);
+  if (stack >= trends_.size()) trends_.resize(stack + 1);
+  trends_[stack].now.bytes += sign * allocation.size;
+  trends_[stack].now.blocks += sign;
+}
+
+void GrowthDetector::CompleteStep() {
+  ++steps_;
+  for (Trend& trend : trends_) {
+    const Bytes before = trend.at_last_step.bytes;
+    // A trend starts once something is held, so state that is made once never counts as a rise.
+    if (before == 0 || trend.now.bytes < before) {
+      trend = {.now = trend.now, .at_start = trend.now, .first_step = steps_};
+    } else if (trend.now.bytes > before) {
+      ++trend.rises;
+      trend.last_rise = steps_;
+    }
+    trend.at_last_step = trend.now;
+  }
+}
+
+// With two optimizers a leak shows at every other step. A buffer that is emptied now and then rises
+// for only a small part of the run. One tensor that gets larger may be a longer batch by chance, so
+// it needs more evidence than tensors that pile up.
+bool GrowthDetector::Grows(const Trend& trend) const {
+  const bool piles_up = trend.at_last_step.blocks > trend.at_start.blocks;
+  return trend.rises >= (piles_up ? 2 : 4) && 2 * trend.rises >= steps_ - 3 &&
+         trend.last_rise >= steps_ - 1;
+}
+
+void GrowthDetector::Describe(RankReport& rank) const {
+  absl::btree_map<std::string, Growth*> by_line;
+  for (size_t stack = 0; stack < trends_.size(); ++stack) {
+    const Trend& trend = trends_[stack];
+    if (!Grows(trend)) continue;
+    const std::string location = LocationOf(static_cast<StackId>(stack));
+    Growth*& growth = by_line[location];
+    if (growth == nullptr) growth = rank.add_growth();
+    growth->set_location(location);
+    growth->set_held_bytes(growth->held_bytes() + trend.at_last_step.bytes);
+    growth->set_bytes_per_step(growth->bytes_per_step() +
+                               (trend.at_last_step.bytes - trend.at_start.bytes) /
+                                   (trend.last_rise - trend.first_step));
+  }
+  std::stable_sort(rank.mutable_growth()->pointer_begin(), rank.mutable_growth()->pointer_end(),
+                   [](const Growth* left, const Growth* right) {
+                     return left->bytes_per_step() > right->bytes_per_step();
+                   });
+}
+
+}  // namespace dryrun
