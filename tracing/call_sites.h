@@ -38,6 +38,8 @@ struct Frame {
   // The function prints a tensor or initialises parameters.
   bool quiet = false;
   bool native = false;
+  // A part of the framework that, like a library, reads values for its own ends.
+  bool reads_for_itself = false;
 };
 
 // Innermost first.

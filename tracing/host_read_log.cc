@@ -12,10 +12,11 @@ namespace {
 bool IsQuiet(const HostReadLog::Read& read) {
   const Frames& frames = FramesOf(read.stack);
   if (std::ranges::any_of(frames, &Frame::quiet)) return true;
-  const auto reader = std::ranges::find_if(
-      frames, [](const Frame& frame) { return frame.origin != Frame::Origin::kFramework; });
+  const auto reader = std::ranges::find_if(frames, [](const Frame& frame) {
+    return frame.origin != Frame::Origin::kFramework || frame.reads_for_itself;
+  });
   if (read.guessed || reader == frames.end() || reader->native) return false;
-  return reader->origin == Frame::Origin::kLibrary;
+  return reader->origin != Frame::Origin::kUser;
 }
 
 }  // namespace

@@ -22,6 +22,8 @@ namespace py = pybind11;
 // Written during start-up, with the GIL.
 struct Rules {
   std::vector<std::string> framework_folders;
+  // Parts of those that read values for their own ends.
+  std::vector<std::string> library_folders;
   std::string standard_library;
   // "file ending:function"; either part may be empty.
   std::vector<std::pair<std::string, std::string>> quiet_frames;
@@ -82,6 +84,9 @@ StackId InternCurrentStack(uint64_t hash, const Rules& rules) {
                 .line = PyCode_Addr2Line(at.code(), at.offset()),
                 .function = Text(at.code()->co_name)};
     frame.origin = OriginOf(frame.file, rules);
+    frame.reads_for_itself = std::ranges::any_of(
+        rules.library_folders,
+        [&frame](const auto& folder) { return frame.file.starts_with(folder); });
     frame.quiet = std::ranges::any_of(rules.quiet_frames, [&frame](const auto& quiet) {
       return absl::EndsWith(frame.file, quiet.first) &&
              (quiet.second.empty() || frame.function == quiet.second);
@@ -171,6 +176,8 @@ void BindSites(py::module_& module) {
              [&rules](const std::string& folder) { rules.standard_library = folder; });
   module.def("add_framework_folder",
              [&rules](const std::string& folder) { rules.framework_folders.push_back(folder); });
+  module.def("add_library_folder",
+             [&rules](const std::string& folder) { rules.library_folders.push_back(folder); });
   module.def("add_quiet_frame", [&rules](const std::string& file, const std::string& function) {
     rules.quiet_frames.emplace_back(file, function);
   });

@@ -152,6 +152,17 @@ at::Tensor ToCopy(const at::Tensor& self, std::optional<c10::ScalarType> dtype,
   return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, format);
 }
 
+// So that Module.to keeps each Parameter object, and with it tied weights and optimizers'
+// references.
+bool CanSwapData(const at::Tensor& self, const at::Tensor& from) {
+  const auto is_plain = [](const at::Tensor& tensor) {
+    return (tensor.is_cpu() || OnCard(tensor)) && tensor.layout() == c10::kStrided &&
+           !tensor.key_set().has(c10::DispatchKey::Python);
+  };
+  return (is_plain(self) && is_plain(from)) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
 }  // namespace
 
 void InstallAscendOperators() {
@@ -161,6 +172,7 @@ void InstallAscendOperators() {
   aten.impl("_to_copy", TORCH_FN(ToCopy));
   for (const c10::DispatchKey key : {GetBackend().key, GetBackend().autograd_key}) {
     Kernels("aten", key).impl("scaled_dot_product_attention", TORCH_FN(Attention));
+    Kernels("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(CanSwapData));
     Kernels("aten", key).impl("native_dropout", TORCH_FN(Dropout));
   }
 }

@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "absl/strings/strip.h"
 #include "bindings/torch/operator.h"
 
 namespace dryrun::pytorch {
@@ -14,7 +15,7 @@ using torch::jit::Stack;
 
 // Where each argument of the backward operator comes from, resolved once.
 struct Wiring {
-  enum class From : uint8_t { kGradient, kArgument, kOutput, kDefault };
+  enum class From : uint8_t { kGradient, kArgument, kOutput, kSizes, kDefault };
 
   c10::OperatorHandle forward;
   c10::OperatorHandle backward;
@@ -32,6 +33,10 @@ Wiring Wire(const c10::OperatorHandle& forward, const Derivative& derivative) {
       wiring.sources.emplace_back(Wiring::From::kOutput, derivative.outputs.at(argument.name()));
     } else if (same_name) {
       wiring.sources.emplace_back(Wiring::From::kArgument, *same_name);
+    } else if (absl::string_view name = argument.name(); absl::ConsumeSuffix(&name, "_size")) {
+      wiring.sources.emplace_back(
+          Wiring::From::kSizes,
+          forward.schema().argumentIndexWithName(std::string(name)).value_or(0));
     } else {
       const bool takes_gradient = !has_gradient && !argument.default_value();
       wiring.sources.emplace_back(takes_gradient ? Wiring::From::kGradient : Wiring::From::kDefault,
@@ -74,6 +79,7 @@ struct FusedOperator : torch::autograd::Function<FusedOperator> {
           wiring.backward.schema().arguments()[i].default_value().value_or(c10::IValue());
       if (from == Wiring::From::kArgument) value = arguments[index];
       if (from == Wiring::From::kOutput) value = (*stack)[index];
+      if (from == Wiring::From::kSizes) value = arguments[index].toTensor().sym_sizes();
       if (value.isTensor()) {
         pending->saved_positions.push_back(i);
         saved.push_back(std::exchange(value, c10::IValue()).toTensor());

@@ -9,7 +9,8 @@ namespace dryrun::pytorch {
 
 struct Derivative {
   // Its first tensor argument that is not otherwise supplied gets the gradient of output 0. Any
-  // other takes the forward argument of the same name, which is then saved.
+  // other takes the forward argument of the same name, which is then saved. One called
+  // x_size takes the shape of x.
   std::string backward_operator;
   // The forward arguments whose gradients it returns, in order.
   std::vector<std::string> gradients;

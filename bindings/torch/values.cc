@@ -158,7 +158,11 @@ void SetOutputValues(const Call& call) {
   // A draw from guessed odds could end a sequence early.
   const bool draws_blindly = op.is_random && op.guess == GuessRule::kChoice &&
                              KnowledgeOf(*call.operands[0].tensor) != Knowledge::kExact;
-  if (knowledge != Knowledge::kAbsent && op.runs_on_host && !draws_blindly &&
+  // Arithmetic on guesses can overflow where the real run would not.
+  const bool checks_health =
+      knowledge != Knowledge::kExact &&
+      (op.guess == GuessRule::kOverflowCheck || op.guess == GuessRule::kNeverTrue);
+  if (knowledge != Knowledge::kAbsent && op.runs_on_host && !draws_blindly && !checks_health &&
       !call.outputs.empty()) {
     const ContentsLock lock;
     try {

@@ -20,6 +20,8 @@ def apply(patcher: Patcher, outermost: bool) -> None:
     run = patcher.run
     if outermost:
         patcher.wrap(torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal)
+        patcher.wrap(torch.UntypedStorage, "_write_file", _write_storage)
+        patcher.wrap(torch.UntypedStorage, "_set_from_file", _read_storage)
         _adopt_described_operators(patcher)
         compiler.record(patcher)
         distributed.apply(patcher)
@@ -47,6 +49,17 @@ def _truncated_normal(
         return original(tensor, mean, std, a, b, generator=generator)
     with torch.no_grad():
         return tensor.normal_(mean, std, generator=generator).clamp_(a, b)
+
+
+# Pickling reaches a storage through its bare address, which on a virtual card leads nowhere.
+def _write_storage(original: _Function, storage: Any, /, *args: Any) -> Any:
+    return original(storage.cpu(), *args)
+
+
+def _read_storage(original: _Function, storage: Any, /, *args: Any) -> Any:
+    if storage.device.type != native.device_type:
+        return original(storage, *args)
+    return storage.copy_(original(torch.UntypedStorage(storage.nbytes()), *args))
 
 
 def _adopt_described_operators(patcher: Patcher) -> None:

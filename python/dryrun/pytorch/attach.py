@@ -13,6 +13,8 @@ from dryrun.session import Run
 
 _CARDS_PER_HOST = 8
 _VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
+# The rest of PyTorch reads a value only because its caller asked for it.
+_LIBRARY_FOLDERS = ("amp", "distributed", "distributions", "nn", "optim")
 # Host reads under these print a tensor or initialise a parameter.
 _QUIET_FRAMES = (
     ("/torch/_tensor_str.py", ""),
@@ -59,6 +61,8 @@ def _install(device_type: str) -> None:
     if device_type == "npu":
         npu.install()
     _core.add_framework_folder(f"{Path(torch.__file__).parent}{os.sep}")
+    for folder in _LIBRARY_FOLDERS:
+        _core.add_library_folder(f"{Path(torch.__file__).parent / folder}{os.sep}")
     for file_ending, function in _QUIET_FRAMES:
         _core.add_quiet_frame(file_ending, function)
     module = torch.nn.Module

@@ -182,5 +182,6 @@ def make_graphed_callables(
         part.make_output_gradients()
         with graph(part.backward, pool):
             part.run_backward(allow_unused_input)
+        part.outputs = [output.detach() for output in part.outputs]
     replaying = tuple(part.replaying() for part in parts)
     return replaying if several else replaying[0]

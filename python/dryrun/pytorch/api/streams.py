@@ -20,6 +20,9 @@ __all__ = [
     "stream",
 ]
 
+# A transfer replaces torch.Event.
+_PlainEvent: Any = torch.Event
+
 
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **known: Any) -> Any:
@@ -52,7 +55,14 @@ class ExternalStream(Stream):
         super().__init__()
 
 
-class Event(torch.Event):
+class _AnyEvent(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _PlainEvent)
+
+
+class Event(_PlainEvent, metaclass=_AnyEvent):
+    """Makes plain torch.Event objects, because PyTorch's own methods refuse a subclass."""
+
     def __new__(
         cls,
         enable_timing: bool = False,
@@ -60,15 +70,7 @@ class Event(torch.Event):
         interprocess: bool = False,
         **_: Any,
     ) -> Any:
-        return super().__new__(
-            cls, native.device_type, enable_timing=enable_timing, blocking=blocking
-        )
-
-    def record(self, stream: Any = None) -> None:
-        super().record(current_stream() if stream is None else stream)
-
-    def wait(self, stream: Any = None) -> None:
-        super().wait(current_stream() if stream is None else stream)
+        return _PlainEvent(native.device_type, enable_timing=enable_timing, blocking=blocking)
 
 
 def _stream_by_id(stream_id: int, index: int, kind: type[Stream] = Stream) -> Stream:

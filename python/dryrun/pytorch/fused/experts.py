@@ -81,7 +81,7 @@ def _permute(tokens: Tensor, indices: Tensor, limit: int | None = None, *_: Any)
 
 # Not torch_npu's own name for it: that one takes the tokens, where only their shape is saved.
 @operator(
-    """_moe_token_permute_backward(Tensor gradient, Tensor sorted_indices, int[] tokens_size)
+    """_moe_token_permute_backward(Tensor gradient, Tensor sorted_indices, SymInt[] tokens_size)
     -> Tensor"""
 )
 def _permute_backward(gradient: Tensor, _indices: Tensor, sizes: list[int]) -> Tensor:
