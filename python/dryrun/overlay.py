@@ -22,8 +22,8 @@ class Overlay:
         self._on_diverted = on_diverted
         self._hidden: set[str] = set()
         self._thread = threading.local()
-        # File times come from a coarser clock.
-        self._started_ns = time.time_ns() - 10_000_000
+        # File times come from a clock that lags, so any doubt makes a file the user's.
+        self._started_ns = time.time_ns()
         # Real files that were there before, and that the run has appended to or rewritten.
         self._touched: set[str] = set()
         self._made_folders: set[str] = set()

@@ -107,16 +107,16 @@ class _SparseArchive:
 def _divert_torch(patcher: Patcher, overlay: Overlay) -> None:
     to_disk = contextvars.ContextVar("to_disk", default=False)
 
-    def save(original: _Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+    # Beneath torch.save, so that a reference to it from before the run is covered too.
+    def open_for_saving(original: _Function, f: Any, mode: str | None = None) -> Any:
+        if mode == "rb":
+            return original(f, mode)
         if isinstance(f, str | os.PathLike):
             f = overlay.writable(f)
         elif isinstance(f, io.IOBase) and isinstance(getattr(f, "name", None), str):
             _move_open_file(f, overlay)
-        token = to_disk.set(isinstance(f, str) or isinstance(getattr(f, "name", None), str))
-        try:
-            return original(obj, f, *args, **kwargs)
-        finally:
-            to_disk.reset(token)
+        to_disk.set(isinstance(f, str) or isinstance(getattr(f, "name", None), str))
+        return original(f) if mode is None else original(f, mode)
 
     def write_archive(
         original: _Function, obj: Any, archive: Any, *args: Any, **kwargs: Any
@@ -151,7 +151,8 @@ def _divert_torch(patcher: Patcher, overlay: Overlay) -> None:
 
     @patcher.when_imported("torch")
     def _(torch: Any) -> None:
-        patcher.wrap_on_import("torch:save", save)
+        patcher.wrap(torch.serialization, "_open_zipfile_writer", open_for_saving)
+        patcher.wrap(torch.serialization, "_open_file_like", open_for_saving)
         patcher.wrap_on_import("torch:load", load)
         patcher.wrap(torch.serialization, "_save", write_archive)
         original = torch.UntypedStorage.from_file

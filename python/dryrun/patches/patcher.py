@@ -3,8 +3,9 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import wrapt
@@ -13,6 +14,7 @@ from dryrun.session import Run
 
 _Hook = TypeVar("_Hook", bound=Callable[[ModuleType], None])
 _MISSING = object()
+_originals: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 class Patcher:
@@ -49,6 +51,7 @@ class Patcher:
             # Someone may have kept a reference beyond the run.
             return wrapper(original, *args, **kwargs) if self._active else original(*args, **kwargs)
 
+        _originals[replacement] = original
         self.set(owner, name, type(declared)(replacement) if is_bound else replacement)
         return replacement
 
@@ -68,13 +71,30 @@ class Patcher:
                 return
             original = getattr(owner, name)
             replacement = self.wrap(owner, name, wrapper)
-            for holder in list(sys.modules.values()) if imported_before else [module]:
-                if isinstance(holder, ModuleType):
-                    self._replace_copies(holder, original, replacement)
+            if not class_name and imported_before:
+                _replace_copies(self, list(sys.modules.values()), original, replacement)
+            elif not class_name:
+                _replace_copies(self, [module], original, replacement)
+            elif isinstance(original, FunctionType):
+                self._rebind(module, name, original, replacement)
 
-    def _replace_copies(self, module: ModuleType, original: Any, replacement: Any) -> None:
-        for name, value in list(vars(module).items()):
-            if value is original:
-                self.set(module, name, replacement)
-            elif type(value) is MethodType and value.__func__ is original:
-                self.set(module, name, MethodType(replacement, value.__self__))
+    def _rebind(self, module: ModuleType, name: str, original: Any, replacement: Any) -> None:
+        """A package may export the methods of one shared object as its functions."""
+        for holder in {module, sys.modules[module.__name__.partition(".")[0]]}:
+            bound = vars(holder).get(name)
+            if type(bound) is MethodType and bound.__func__ in _copies_of(original):
+                self.set(holder, name, MethodType(replacement, bound.__self__))
+
+
+def _copies_of(original: Any) -> list[Any]:
+    """A module imported during an earlier run holds that run's replacement."""
+    return [original, *(stale for stale, wrapped in _originals.items() if wrapped is original)]
+
+
+def _replace_copies(patcher: Patcher, modules: list[Any], original: Any, replacement: Any) -> None:
+    copies = {id(copy) for copy in _copies_of(original) if copy is not replacement}
+    for module in modules:
+        members = vars(module) if isinstance(module, ModuleType) else {}
+        if not copies.isdisjoint(map(id, list(members.values()))):
+            for name in [name for name, value in members.items() if id(value) in copies]:
+                patcher.set(module, name, replacement)

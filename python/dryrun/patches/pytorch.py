@@ -20,6 +20,7 @@ def apply(patcher: Patcher, outermost: bool) -> None:
     run = patcher.run
     if outermost:
         patcher.wrap(torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal)
+        patcher.wrap(torch.UntypedStorage, "cpu", _storage_to_host)
         patcher.wrap(torch.UntypedStorage, "_write_file", _write_storage)
         patcher.wrap(torch.UntypedStorage, "_set_from_file", _read_storage)
         _adopt_described_operators(patcher)
@@ -49,6 +50,13 @@ def _truncated_normal(
         return original(tensor, mean, std, a, b, generator=generator)
     with torch.no_grad():
         return tensor.normal_(mean, std, generator=generator).clamp_(a, b)
+
+
+def _storage_to_host(original: _Function, storage: Any) -> Any:
+    """A bare storage skips the host allocator that keeps large copies from taking memory."""
+    if storage.device.type != native.device_type:
+        return original(storage)
+    return torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage().copy_(storage)
 
 
 # Pickling reaches a storage through its bare address, which on a virtual card leads nowhere.
