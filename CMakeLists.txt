@@ -36,7 +36,7 @@ foreach(card_file ${cards})
 endforeach()
 file(CONFIGURE OUTPUT simulator/cards.inc CONTENT "R\"cards(@catalogue@)cards\"\n" @ONLY)
 
-file(GLOB module_sources CONFIGURE_DEPENDS bindings/python/*.cc)
+file(GLOB module_sources CONFIGURE_DEPENDS bindings/python/*.cc bindings/mindspore/*.cc)
 pybind11_add_module(_core NO_EXTRAS ${module_sources})
 target_link_libraries(_core PRIVATE dryrun)
 # Abseil and protobuf travel with the wheel and load privately, because the frameworks bring their

@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "simulator/allocator/dynamic_pool.h"
 #include "simulator/analysis/analysis.h"
 #include "simulator/profile.pb.h"
 #include "tracing/report.pb.h"
@@ -34,10 +35,20 @@ Device::Device(Card card, const Options& options)
 
 Device::~Device() = default;
 
+absl::Status Device::StartDynamicPool(const DynamicPoolConfig& config) {
+  const absl::StatusOr<Bytes> budget = config.Budget(driver_.available());
+  DRYRUN_RETURN_IF_ERROR(budget.status());
+  const Bytes withheld = driver_.available() - *budget;
+  driver_.Occupy(withheld);
+  outside_ += withheld;
+  dynamic_pool_ = std::make_unique<DynamicPool>(config, driver_, allocator_.hooks());
+  NotePeaks();
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Allocation*> Device::Allocate(Bytes size, const Context& context) {
   // A run that carries on past a failure must also stop somewhere, or its counters would overflow.
-  const Bytes reserved = allocator_.stats().reserved_bytes.all.current;
-  if (size >= CachingAllocator::kImpossibleRequest - reserved) {
+  if (size >= CachingAllocator::kImpossibleRequest - ReservedBytes()) {
     const std::string message = absl::AsciiStrToUpper(card_.profile().device_type()) +
                                 " out of memory. Tried to allocate more than 1EB memory.";
     OutOfMemory(size, context, message).IgnoreError();
@@ -48,13 +59,18 @@ absl::StatusOr<Allocation*> Device::Allocate(Bytes size, const Context& context)
       .stream = context.stream,
       .pool = active_pools_.empty() ? PoolId::kDefault : active_pools_.back(),
       .stack = context.site.stack};
-  analysis_->requests().Begin(request);
-  Block* block = allocator_.Allocate(request);
+  const bool caching = context.source == Source::kCachingAllocator;
+  const auto attempt = [&] {
+    if (caching) analysis_->requests().Begin(request);
+    return caching ? allocator_.Allocate(request)
+                   : dynamic_pool_->Allocate(request, context.source == Source::kPersistentPool);
+  };
+  Block* block = attempt();
   if (block == nullptr) {
-    DRYRUN_RETURN_IF_ERROR(
-        OutOfMemory(size, context, allocator_.OutOfMemoryText(size, options_.index)));
-    analysis_->requests().Begin(request);
-    block = allocator_.Allocate(request);
+    DRYRUN_RETURN_IF_ERROR(OutOfMemory(size, context,
+                                       caching ? allocator_.OutOfMemoryText(size, options_.index)
+                                               : dynamic_pool_->OutOfMemoryText(size)));
+    block = attempt();
   }
   NotePeaks();
   Allocation* allocation = ledger_.Add(block, context.site, context.category);
@@ -65,7 +81,11 @@ absl::StatusOr<Allocation*> Device::Allocate(Bytes size, const Context& context)
 
 void Device::Free(Allocation* allocation) {
   analysis_->OnFree(*allocation);
-  allocator_.Free(allocation->block);
+  if (dynamic_pool_ != nullptr && dynamic_pool_->Owns(*allocation->block)) {
+    dynamic_pool_->Free(allocation->block);
+  } else {
+    allocator_.Free(allocation->block);
+  }
   ledger_.Remove(allocation);
 }
 
@@ -100,7 +120,7 @@ absl::Status Device::Launch(const Kernel& kernel, const Context& context) {
 }
 
 absl::Status Device::UseWorkspace(Bytes size, const Context& context) {
-  if (!options_.separate_workspaces) {
+  if (!options_.separate_workspaces || context.source != Source::kCachingAllocator) {
     Context temporary = context;
     temporary.category = Category::kTemporary;
     const absl::StatusOr<Allocation*> workspace = Allocate(size, temporary);
@@ -206,8 +226,13 @@ absl::Status Device::CheckHostMayWait() const {
       "read a tensor's value, during a graph capture");
 }
 
+Bytes Device::ReservedBytes() const {
+  return allocator_.stats().reserved_bytes.all.current +
+         (dynamic_pool_ == nullptr ? 0 : dynamic_pool_->reserved().current);
+}
+
 void Device::NotePeaks() {
-  const Bytes reserved = allocator_.stats().reserved_bytes.all.current;
+  const Bytes reserved = ReservedBytes();
   peak_reserved_ = std::max(peak_reserved_, reserved);
   peak_total_ = std::max(peak_total_, reserved + outside_);
   analysis_->OnOutsideBytes(outside_);
@@ -226,6 +251,13 @@ void Device::Describe(RankReport& report) const {
   ledger_.Describe(peak);
   peak.set_fragmentation_bytes(peak_reserved_ - ledger_.peak_bytes());
   peak.set_runtime_overhead_bytes(report.outside_allocator_bytes());
+  if (dynamic_pool_ != nullptr) {
+    DynamicPoolReport& pool = *report.mutable_dynamic_pool();
+    pool.set_vmm(dynamic_pool_->config().vmm);
+    pool.set_budget_bytes(dynamic_pool_->budget());
+    pool.set_peak_without_fragments_bytes(ledger_.peak_bytes());
+    pool.set_peak_with_fragments_bytes(dynamic_pool_->peak_with_fragments());
+  }
   if (!failure_) return;
   dryrun::OutOfMemory& failure = *report.mutable_out_of_memory();
   failure.set_location(LocationOf(failure_->stack));

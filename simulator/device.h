@@ -20,12 +20,17 @@
 namespace dryrun {
 
 class Analysis;
+class DynamicPool;
 class RankReport;
+struct DynamicPoolConfig;
 
 enum class OomPolicy : uint8_t {
   kReport,  // note the first failure, then serve every request to learn the full need
   kRaise,   // fail where the card would
 };
+
+// PyTorch's allocator, or one of the two parts of MindSpore's.
+enum class Source : uint8_t { kCachingAllocator, kCommonPool, kPersistentPool };
 
 // Where, and on whose behalf, work is issued.
 struct Context {
@@ -34,6 +39,7 @@ struct Context {
   Site site;
   // Overrides what the allocation's lifetime would imply.
   std::optional<Category> category;
+  Source source = Source::kCachingAllocator;
 };
 
 class Device {
@@ -48,6 +54,11 @@ class Device {
 
   Device(Card card, const Options& options);
   ~Device();
+
+  // Must precede any request from that source. What the pool's budget leaves of the card then
+  // counts as outside the allocator.
+  absl::Status StartDynamicPool(const DynamicPoolConfig& config);
+  DynamicPool* dynamic_pool() { return dynamic_pool_.get(); }
 
   // Requires size > 0.
   absl::StatusOr<Allocation*> Allocate(Bytes size, const Context& context);
@@ -80,6 +91,7 @@ class Device {
   Analysis& analysis() { return *analysis_; }
   // Hears of every allocator event, if set.
   std::function<void(const AllocatorEvent&)>& on_event() { return on_event_; }
+  Bytes ReservedBytes() const;
   Bytes peak_reserved_bytes() const { return peak_reserved_; }
   // Whether anything asked it for memory, with or without success.
   bool used() const { return peak_reserved_ > 0 || failure_.has_value(); }
@@ -106,6 +118,7 @@ class Device {
   Driver driver_;
   Timeline timeline_;
   CachingAllocator allocator_;
+  std::unique_ptr<DynamicPool> dynamic_pool_;
   Ledger ledger_;
   Traffic traffic_;
   std::unique_ptr<Analysis> analysis_;

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
+#include "simulator/allocator/dynamic_pool.h"
 #include "simulator/analysis/analysis.h"
 #include "simulator/profile.pb.h"
 #include "tracing/status.h"
@@ -222,7 +223,11 @@ absl::Status Simulator::TakeSnapshot(bool with_history, Snapshot& snapshot) {
   const std::scoped_lock lock(mutex_);
   absl::flat_hash_set<uint32_t> stacks;
   for (int index = 0; index < kMaxDevices; ++index) {
-    if (devices_[index] != nullptr) devices_[index]->allocator().AddSegmentsTo(snapshot, index);
+    if (devices_[index] == nullptr) continue;
+    devices_[index]->allocator().AddSegmentsTo(snapshot, index);
+    if (const DynamicPool* pool = devices_[index]->dynamic_pool()) {
+      for (const auto& entry : pool->segments()) AddSegmentTo(snapshot, entry.second.head, index);
+    }
   }
   for (const SnapshotSegment& segment : snapshot.segments()) {
     for (const SnapshotBlock& block : segment.blocks()) stacks.insert(block.stack());

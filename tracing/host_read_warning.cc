@@ -43,7 +43,8 @@ absl::string_view TrailingOperand(absl::string_view text) {
 }  // namespace
 
 std::string SuggestMock(absl::string_view source_line, absl::string_view value) {
-  for (const absl::string_view method : {".item", ".tolist", ".numpy", ".cpu", ".nonzero"}) {
+  for (const absl::string_view method :
+       {".item", ".tolist", ".numpy", ".asnumpy", ".cpu", ".nonzero"}) {
     const size_t call = source_line.find(absl::StrCat(method, "()"));
     if (call == absl::string_view::npos) continue;
     const absl::string_view operand = TrailingOperand(source_line.substr(0, call));

@@ -154,6 +154,15 @@ void AppendRank(const Report& report, const RankReport& rank, std::string& text)
     StrAppendFormat(&text, "  %12s  %3.0f%%  %s\n", FormatBytes(bytes),
                     100.0 * static_cast<double>(bytes) / static_cast<double>(Need(rank)), label);
   }
+  if (rank.has_dynamic_pool()) {
+    const DynamicPoolReport& pool = rank.dynamic_pool();
+    StrAppendFormat(&text,
+                    "\nMindSpore's pool (VMM %s) peaks at %s without fragments and %s with.\n"
+                    "Its budget is %s; the rest of the card is shown as runtime overhead.\n",
+                    pool.vmm() ? "on" : "off", FormatBytes(pool.peak_without_fragments_bytes()),
+                    FormatBytes(pool.peak_with_fragments_bytes()),
+                    FormatBytes(pool.budget_bytes()));
+  }
   AppendHolders("Modules that hold most", peak.modules(), text);
   AppendHolders("Lines that hold most", peak.lines(), text);
   if (rank.has_estimated_step_seconds()) {

@@ -4,6 +4,7 @@
 
 #include "bindings/python/last_words.h"
 #include "bindings/python/python_sites.h"
+#include "bindings/python/virtual_cann.h"
 #include "google/protobuf/descriptor.pb.h"
 #include "simulator/cluster_report.h"
 #include "simulator/profile.pb.h"
@@ -265,6 +266,7 @@ PYBIND11_MODULE(_core, module) {
   BindMessages(module);
   BindCluster(module);
   BindSites(module);
+  BindVirtualCann(module);
 }
 
 }  // namespace dryrun::python

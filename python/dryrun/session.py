@@ -9,7 +9,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,8 @@ class Run:
         if options.transfer and self.profile.device_type != "npu":
             raise ValueError(f"--transfer moves a script to an NPU, and {options.device} is none")
         self.cluster = Membership(options.cards, options.ranks)
+        # Each says whether an exception is a framework's out-of-memory error.
+        self.out_of_memory_tests: list[Callable[[BaseException], bool]] = []
         # Whether the whole run is being traced for an output file.
         self.traced = False
         # Undoes, when the run ends, whatever was changed for it.
@@ -117,7 +119,7 @@ class Run:
         return self._final_report
 
     def _make_report(self, error: BaseException | None) -> bytes:
-        return self.cluster.describe(self.simulator.report(*_outcome(error)))
+        return self.cluster.describe(self.simulator.report(*_outcome(error, self)))
 
     @property
     def in_own_process(self) -> bool:
@@ -182,7 +184,7 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _outcome(error: BaseException | None) -> tuple[int, str]:
+def _outcome(error: BaseException | None, run: Run) -> tuple[int, str]:
     if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
         return messages.Report.FINISHED, ""
     if isinstance(error, StepLimitReached):
@@ -194,6 +196,8 @@ def _outcome(error: BaseException | None) -> tuple[int, str]:
     cause: BaseException | None = error
     while cause is not None:
         if torch is not None and isinstance(cause, torch.OutOfMemoryError):
+            return messages.Report.DIED_OF_OUT_OF_MEMORY, summary
+        if any(test(cause) for test in run.out_of_memory_tests):
             return messages.Report.DIED_OF_OUT_OF_MEMORY, summary
         cause = cause.__cause__
     return messages.Report.FAILED, summary

@@ -28,33 +28,35 @@ std::vector<const Block*> CachingAllocator::SegmentHeads() const {
   return heads;
 }
 
-void CachingAllocator::AddSegmentsTo(Snapshot& snapshot, int device) const {
-  for (const Block* head : SegmentHeads()) {
-    SnapshotSegment* segment = nullptr;
-    for (const Block* block = head; block != nullptr; block = block->next) {
-      if (block->state == State::kUnmapped) {
-        segment = nullptr;
-        continue;
-      }
-      if (segment == nullptr) {
-        segment = snapshot.add_segments();
-        segment->set_device(device);
-        segment->set_address(block->address);
-        segment->set_stream(static_cast<int64_t>(block->pool->stream));
-        segment->set_pool(static_cast<int64_t>(block->pool->owner));
-        segment->set_small(block->pool->small);
-        segment->set_expandable(block->expandable());
-      }
-      segment->set_size(segment->size() + block->size);
-      SnapshotBlock& entry = *segment->add_blocks();
-      entry.set_address(block->address);
-      entry.set_size(block->size);
-      entry.set_state(SnapshotState(block->state));
-      if (block->state == State::kFree) continue;
-      entry.set_requested_size(block->requested);
-      entry.set_stack(static_cast<uint32_t>(block->stack));
+void AddSegmentTo(Snapshot& snapshot, const Block* head, int device) {
+  SnapshotSegment* segment = nullptr;
+  for (const Block* block = head; block != nullptr; block = block->next) {
+    if (block->state == State::kUnmapped) {
+      segment = nullptr;
+      continue;
     }
+    if (segment == nullptr) {
+      segment = snapshot.add_segments();
+      segment->set_device(device);
+      segment->set_address(block->address);
+      segment->set_stream(static_cast<int64_t>(block->pool->stream));
+      segment->set_pool(static_cast<int64_t>(block->pool->owner));
+      segment->set_small(block->pool->small);
+      segment->set_expandable(block->expandable());
+    }
+    segment->set_size(segment->size() + block->size);
+    SnapshotBlock& entry = *segment->add_blocks();
+    entry.set_address(block->address);
+    entry.set_size(block->size);
+    entry.set_state(SnapshotState(block->state));
+    if (block->state == State::kFree) continue;
+    entry.set_requested_size(block->requested);
+    entry.set_stack(static_cast<uint32_t>(block->stack));
   }
+}
+
+void CachingAllocator::AddSegmentsTo(Snapshot& snapshot, int device) const {
+  for (const Block* head : SegmentHeads()) AddSegmentTo(snapshot, head, device);
 }
 
 // Maps [address, address + size) in the pool's last expandable segment, or in a new one that starts

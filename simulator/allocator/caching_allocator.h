@@ -67,6 +67,9 @@ struct PoolOptions {
   bool no_split = false;
 };
 
+// Appends the segment whose first block is `head`.
+void AddSegmentTo(Snapshot& snapshot, const Block* head, int device);
+
 class CachingAllocator {
  public:
   // The card refuses a request of this size without trying.

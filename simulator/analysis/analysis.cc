@@ -69,9 +69,7 @@ void Analysis::Trace(const Kernel& kernel, const Context& context) {
   const Timeline& timeline = device_.timeline();
   const KernelTrace::Span span{index_, timeline.last_start(),
                                timeline.last_start() + kernel.duration};
-  const AllocatorStats& stats = device_.allocator().stats();
-  kernel_trace_->AddMemory(span, stats.allocated_bytes.all.current,
-                           stats.reserved_bytes.all.current);
+  kernel_trace_->AddMemory(span, device_.ledger().bytes(), device_.ReservedBytes());
   kernel_trace_->AddKernel(span, static_cast<int64_t>(context.stream), kernel.operation.name,
                            DescribeInputs(kernel.operation.inputs), context.site);
 }
@@ -80,7 +78,8 @@ void Analysis::Describe(std::optional<Bytes> budget, RankReport& rank) const {
   // The first step includes the set-up.
   if (steps_ >= 2) rank.set_estimated_step_seconds(last_step_);
   growth_.Describe(rank);
-  if (!rank.fits()) Advise(budget, rank);
+  // The settings that are tried are PyTorch's.
+  if (!rank.fits() && device_.dynamic_pool() == nullptr) Advise(budget, rank);
   if (history_ != nullptr) history_->Describe(*rank.mutable_history());
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from dryrun.errors import SetupError
-from dryrun.patches import checkpoints, datasets, files, hub, lightning, trackers
+from dryrun.patches import checkpoints, datasets, files, hub, lightning, mindspore, trackers
 from dryrun.patches.patcher import Patcher
 from dryrun.session import Run
 
@@ -27,6 +27,7 @@ def apply(run: Run, outermost: bool) -> None:
         hub.skip_weights(patcher, overlay)
         if run.profile.device_type == "npu":
             lightning.add_accelerator(patcher)
+        mindspore.attach(patcher, overlay)
         if not run.options.allow_uploads:
             hub.block_pushes(patcher)
             trackers.turn_off(patcher)

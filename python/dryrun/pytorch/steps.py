@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,36 +12,15 @@ from torch.optim.optimizer import (
 )
 
 from dryrun import session
-from dryrun.errors import StepLimitReached
 from dryrun.pytorch import native
+from dryrun.step_count import count_step
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# For each run, the training step in which each optimizer last ran.
-_last_steps: "weakref.WeakKeyDictionary[session.Run, dict[int, int]]" = weakref.WeakKeyDictionary()
 
 
 def watch_optimizers(run: session.Run) -> None:
     run.cleanup.callback(register_optimizer_step_pre_hook(_before_step).remove)
     run.cleanup.callback(register_optimizer_step_post_hook(_after_step).remove)
-
-
-def count_step(optimizer: object) -> None:
-    """A training step begins whenever an optimizer runs again, so several can share one."""
-    run = session.current()
-    last_steps = _last_steps.setdefault(run, {})
-    step = run.simulator.progress()[0]
-    if step == 0 or last_steps.get(id(optimizer)) == step:
-        _stop_if_done(run, step)
-        run.simulator.complete_step()
-        step += 1
-    last_steps[id(optimizer)] = step
-    if step - 1 not in last_steps.values():
-        _stop_if_done(run, step)
-
-
-def _stop_if_done(run: session.Run, steps: int) -> None:
-    if run.options.steps is not None and steps >= run.options.steps:
-        raise StepLimitReached
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:

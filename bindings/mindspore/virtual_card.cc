@@ -1,0 +1,335 @@
+#include "bindings/mindspore/virtual_card.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "simulator/session.h"
+#include "tracing/status.h"
+
+namespace dryrun::cann {
+namespace {
+
+thread_local std::optional<VirtualCard::Reading> reading;
+
+// Profiles know an aclnn kernel by the PyTorch operator that launches it.
+std::string ProfileName(absl::string_view name) {
+  static const auto* const irregular = new absl::flat_hash_map<absl::string_view, const char*>{
+      {"Adds", "add"},
+      {"ApplyAdamWV2", "_fused_adamw_"},
+      {"BatchMatMul", "bmm"},
+      {"BatchNorm", "native_batch_norm"},
+      {"BatchNormBackward", "native_batch_norm_backward"},
+      {"Cast", "copy_"},
+      {"Divs", "div"},
+      {"FlashAttentionScore", "npu_fusion_attention"},
+      {"FlashAttentionScoreGrad", "npu_fusion_attention_grad"},
+      {"FlashAttentionScoreGradV2", "npu_fusion_attention_grad"},
+      {"FlashAttentionScoreV2", "npu_fusion_attention"},
+      {"InplaceAdds", "add_"},
+      {"InplaceMuls", "mul_"},
+      {"InplaceOne", "fill_"},
+      {"LogSoftmax", "_log_softmax"},
+      {"LogSoftmaxBackward", "_log_softmax_backward_data"},
+      {"MaxPool2dWithMask", "max_pool2d_with_indices"},
+      {"MaxPool2dWithMaskBackward", "max_pool2d_with_indices_backward"},
+      {"Muls", "mul"},
+      {"ReduceSum", "sum"},
+      {"RmsNorm", "npu_rms_norm"},
+      {"RmsNormGrad", "npu_rms_norm_backward"},
+      {"Subs", "sub"},
+      {"SwiGlu", "npu_swiglu"},
+      {"SwiGluGrad", "npu_swiglu_backward"},
+  };
+  if (const auto found = irregular->find(name); found != irregular->end()) return found->second;
+  const bool in_place = absl::ConsumePrefix(&name, "Inplace");
+  name = absl::StripSuffix(absl::StripSuffix(name, "Scalar"), "Tensor");
+  std::string result;
+  for (size_t i = 0; i < name.size(); ++i) {
+    if (i > 0 && absl::ascii_isupper(name[i]) && !absl::ascii_isupper(name[i - 1])) result += '_';
+    result += absl::ascii_tolower(name[i]);
+  }
+  return in_place ? result + "_" : result;
+}
+
+struct Roles {
+  std::vector<Placed> inputs;
+  std::vector<Placed> outputs;
+};
+
+// An aclnn kernel's outputs are its trailing operands that nothing has written yet. One without
+// any works in place, on its first operand if its name says so, and else on any.
+Roles AssignRoles(const KernelCall& call, std::vector<Placed> operands) {
+  if (absl::StartsWith(call.name, "Inplace") && !operands.empty()) {
+    return {operands, {operands[0]}};
+  }
+  const auto is_input = [](const Placed& placed) {
+    return placed.contents != nullptr ? placed.contents->written()
+                                      : placed.operand->value.has_value();
+  };
+  auto first_output = std::find_if(operands.rbegin(), operands.rend(), is_input).base();
+  if (first_output == operands.begin() && operands.size() > 1) first_output = operands.end() - 1;
+  if (call.output_count) first_output = operands.end() - static_cast<int>(*call.output_count);
+  std::vector<Placed> outputs(first_output, operands.end());
+  operands.erase(first_output, operands.end());
+  return {std::move(operands), std::move(outputs)};
+}
+
+std::vector<TensorSpec> SpecsOf(std::span<const Placed> operands) {
+  std::vector<TensorSpec> specs;
+  for (const Placed& placed : operands) {
+    if (!placed.operand->value) specs.push_back(placed.operand->Spec());
+  }
+  return specs;
+}
+
+std::shared_ptr<const Kernel> Prepare(const Card& card, const KernelCall& call,
+                                      const Roles& roles) {
+  // The older operators are other kernels than those that the profile has measured.
+  Kernel kernel = *card.Prepare({.name = call.output_count ? call.name : ProfileName(call.name),
+                                 .inputs = SpecsOf(roles.inputs),
+                                 .outputs = SpecsOf(roles.outputs)});
+  // Where and how the kernel runs is settled; the profile's lists say what torch_npu would do.
+  kernel.has_workspace_evidence &= !kernel.runs_on_host;
+  kernel.runs_on_host = kernel.legacy_if_internal_formats = false;
+  kernel.legacy = call.compiles;
+  std::erase_if(kernel.issues, [](const auto& issue) { return issue.kind == "cpu_fallback"; });
+  return std::make_shared<const Kernel>(std::move(kernel));
+}
+
+}  // namespace
+
+VirtualCard& VirtualCard::Get() {
+  // Never destroyed: MindSpore frees tensors during static destruction.
+  static auto* const card = new VirtualCard;
+  return *card;
+}
+
+void VirtualCard::Configure(Settings settings) {
+  const std::scoped_lock lock(mutex_);
+  thread_has_site_ = settings.thread_has_site;
+  settings_ = std::move(settings);
+}
+
+VirtualCard::Settings VirtualCard::settings() {
+  const std::scoped_lock lock(mutex_);
+  return settings_;
+}
+
+Site VirtualCard::CallerSite() {
+  if (thread_has_site_.load()()) last_stack_ = CurrentSite().stack;
+  return {.stack = last_stack_, .scope = scope_};
+}
+
+absl::StatusOr<std::shared_ptr<Simulator>> VirtualCard::SimulatorWithPool() const {
+  std::shared_ptr<Simulator> simulator = CurrentSimulator();
+  if (simulator == nullptr) {
+    return absl::FailedPreconditionError(
+        "the virtual device cannot be used after its dry run has ended");
+  }
+  DRYRUN_RETURN_IF_ERROR(simulator->WithDevice(0, [this](Device& device) {
+    return device.dynamic_pool() == nullptr ? device.StartDynamicPool(settings_.pool)
+                                            : absl::OkStatus();
+  }));
+  return simulator;
+}
+
+absl::Status VirtualCard::WithPool(absl::FunctionRef<void(DynamicPool&)> visit) {
+  const std::scoped_lock lock(mutex_);
+  const absl::StatusOr<std::shared_ptr<Simulator>> simulator = SimulatorWithPool();
+  DRYRUN_RETURN_IF_ERROR(simulator.status());
+  return (*simulator)->WithDevice(0, [&visit](Device& device) {
+    visit(*device.dynamic_pool());
+    return absl::OkStatus();
+  });
+}
+
+VirtualCard::Location VirtualCard::Find(Address address, Bytes size) {
+  auto after = buffers_.upper_bound(address);
+  if (after == buffers_.begin()) return {};
+  auto& [start, buffer] = *--after;
+  const Bytes offset = address - start;
+  return offset + std::max<Bytes>(size, 1) <= buffer.contents.size() ? Location{&buffer, offset}
+                                                                     : Location{};
+}
+
+absl::Status VirtualCard::Allocate(Address address, Bytes size, bool persistent, StreamId stream) {
+  Context context{.stream = stream, .site = CallerSite()};
+  if (persistent) {
+    ++persistent_allocations_;
+    // Operators' constants live there too; parameters are tagged afterwards.
+    context.category = Category::kTemporary;
+  }
+  context.source = persistent ? Source::kPersistentPool : Source::kCommonPool;
+  const std::scoped_lock lock(mutex_);
+  const absl::StatusOr<std::shared_ptr<Simulator>> simulator = SimulatorWithPool();
+  DRYRUN_RETURN_IF_ERROR(simulator.status());
+  const absl::StatusOr<Allocation*> allocation =
+      (*simulator)->Allocate(std::max<Bytes>(size - settings_.pool.request_pad, 1), context);
+  out_of_memory_ = absl::IsResourceExhausted(allocation.status());
+  DRYRUN_RETURN_IF_ERROR(allocation.status());
+  buffers_.insert_or_assign(address,
+                            Buffer{*simulator, *allocation, stream, persistent, Contents(size)});
+  return absl::OkStatus();
+}
+
+void VirtualCard::Free(Address address) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = buffers_.find(address);
+  if (found == buffers_.end()) return;
+  found->second.simulator->Free(found->second.allocation);
+  buffers_.erase(found);
+}
+
+absl::Status VirtualCard::Launch(const KernelCall& call) {
+  Context context{.site = CallerSite()};
+  context.source = Source::kCommonPool;
+  const std::scoped_lock lock(mutex_);
+  const absl::StatusOr<std::shared_ptr<Simulator>> simulator = SimulatorWithPool();
+  DRYRUN_RETURN_IF_ERROR(simulator.status());
+  const int64_t launch = ++launches_;
+  std::vector<Placed> operands;
+  std::vector<Contents*> weights;
+  for (const Operand& operand : call.operands) {
+    const auto [buffer, offset] = Find(operand.address);
+    operands.push_back({&operand, buffer == nullptr ? nullptr : &buffer->contents, offset});
+    if (buffer != nullptr) {
+      buffer->last_use = launch;
+      if (buffer->persistent) weights.push_back(&buffer->contents);
+      if (!buffer->contents.written()) context.stream = buffer->stream;
+    } else if (operand.address >= kFirstDeviceAddress && operand.elements() > 0) {
+      (*simulator)
+          ->AddNote(
+              "Warning: kernels used memory that MindSpore did not take from its ordinary pool, so "
+              "the peak may be too low.");
+    }
+  }
+  const Roles roles = AssignRoles(call, std::move(operands));
+  const absl::Status status =
+      (*simulator)->Launch(Prepare((*simulator)->card(), call, roles), context);
+  out_of_memory_ = absl::IsResourceExhausted(status);
+  DRYRUN_RETURN_IF_ERROR(status);
+  if (WriteOutputs(call.name, roles.inputs, roles.outputs)) return absl::OkStatus();
+  // Optimizers and batch normalisation update their inputs.
+  for (Contents* weight : weights) weight->Doubt();
+  for (const Placed& input : roles.inputs) {
+    if (roles.outputs.empty() && input.contents != nullptr) input.contents->Doubt();
+  }
+  return absl::OkStatus();
+}
+
+void VirtualCard::Copy(void* destination, const void* source, Bytes size) {
+  const auto to = reinterpret_cast<Address>(destination);
+  const auto from = reinterpret_cast<Address>(source);
+  std::unique_lock lock(mutex_);
+  const Location origin = Find(from, size);
+  const Contents unknown = [size] {
+    Contents contents(size);
+    contents.Forget({});
+    return contents;
+  }();
+  const Contents& original = origin.buffer == nullptr ? unknown : origin.buffer->contents;
+  if (to >= kFirstDeviceAddress) {
+    const auto [buffer, offset] = Find(to, size);
+    if (buffer == nullptr) return;
+    Contents& contents = buffer->contents;
+    if (from >= kFirstDeviceAddress) {
+      contents.CopyFrom(original, origin.offset, offset, size);
+    } else if (std::byte* bytes = contents.Overwrite(offset, offset == 0 && contents.FilledBy(size),
+                                                     Knowledge::kExact)) {
+      std::memcpy(bytes, source, size);
+    }
+    return;
+  }
+  if (from < kFirstDeviceAddress) {
+    std::memmove(destination, source, size);
+    return;
+  }
+  original.Read(origin.offset, std::span(static_cast<std::byte*>(destination), size));
+  const bool guessed = original.knowledge() != Knowledge::kExact;
+  lock.unlock();
+  if (reading) {
+    *reading = {.copied = true, .guessed = reading->guessed || guessed};
+  } else {
+    RecordRead("copy to host", guessed, absl::StrCat("<", FormatBytes(size), ">"));
+  }
+}
+
+void VirtualCard::Fill(Address address, std::byte value, Bytes size) {
+  const std::scoped_lock lock(mutex_);
+  const auto [buffer, offset] = Find(address, size);
+  if (buffer == nullptr) return;
+  const bool everything = offset == 0 && buffer->contents.FilledBy(size);
+  if (std::byte* bytes = buffer->contents.Overwrite(offset, everything, Knowledge::kExact)) {
+    std::fill_n(bytes, size, value);
+  }
+}
+
+void VirtualCard::Receive(Address received, Address sent) {
+  const std::scoped_lock lock(mutex_);
+  const Location to = Find(received);
+  const Location from = Find(sent);
+  if (to.buffer == nullptr) return;
+  Contents& contents = to.buffer->contents;
+  // Only an allocation that holds nothing yet is known to be the receiver's from start to end.
+  if (from.buffer != nullptr && !contents.written() && to.offset == 0) {
+    const Contents& source = from.buffer->contents;
+    contents.CopyFrom(source, from.offset, 0,
+                      std::min(contents.size(), source.size() - from.offset));
+  }
+  contents.Doubt();
+}
+
+void VirtualCard::GuessShape(const std::string& operation, const Shape& shape) {
+  RecordRead(ProfileName(operation), /*guessed=*/true,
+             absl::StrCat("<a tensor of shape [", absl::StrJoin(shape, ", "), "]>"));
+}
+
+void VirtualCard::BeginReading() { reading.emplace(); }
+
+VirtualCard::Reading VirtualCard::EndReading() {
+  return std::exchange(reading, std::nullopt).value_or(Reading{});
+}
+
+void VirtualCard::RecordRead(const std::string& operation, bool guessed, const std::string& value) {
+  Record({CallerSite().stack, operation, guessed, value});
+}
+
+void VirtualCard::Record(Read read) {
+  if (!thread_has_site_.load()()) {
+    const std::scoped_lock lock(mutex_);
+    reads_by_workers_.push_back(std::move(read));
+  } else if (const std::shared_ptr<Simulator> simulator = CurrentSimulator()) {
+    simulator->host_reads().Record({read.stack, read.operation, read.guessed},
+                                   [&read] { return read.value; });
+  }
+}
+
+void VirtualCard::Synchronize() {
+  CallerSite();
+  std::unique_lock lock(mutex_);
+  std::vector<Read> reads = std::exchange(reads_by_workers_, {});
+  lock.unlock();
+  for (Read& read : reads) Record(std::move(read));
+}
+
+void VirtualCard::Tag(Address address, Category category, ScopeId scope) {
+  const std::scoped_lock lock(mutex_);
+  if (const Buffer* buffer = Find(address).buffer) {
+    buffer->simulator->Tag(buffer->allocation, category, scope);
+  }
+}
+
+int64_t VirtualCard::LastUse(Address address) {
+  const std::scoped_lock lock(mutex_);
+  const Buffer* buffer = Find(address).buffer;
+  return buffer == nullptr ? 0 : buffer->last_use;
+}
+
+}  // namespace dryrun::cann

@@ -1,0 +1,121 @@
+#include "bindings/python/virtual_cann.h"
+
+#include <pybind11/stl.h>
+
+#include "bindings/mindspore/entry_points.h"
+#include "bindings/mindspore/virtual_card.h"
+#include "simulator/session.h"
+#include "tracing/status.h"
+
+namespace dryrun::python {
+namespace {
+
+namespace py = pybind11;
+using cann::VirtualCard;
+using py::literals::operator""_a;
+
+void Configure(VirtualCard& card, const Simulator& simulator, const std::string& product_name,
+               const std::string& alloc_conf) {
+  VirtualCard::Settings settings = card.settings();
+  const DynamicPoolConfig before = settings.pool;
+  settings.pool = ValueOrThrow(DynamicPoolConfig::Parse(simulator.card().profile(), alloc_conf));
+  settings.pool.sizes = before.sizes;
+  settings.product_name = product_name;
+  settings.thread_has_site = [] { return PyGILState_GetThisThreadState() != nullptr; };
+  card.Configure(std::move(settings));
+}
+
+void LimitOwnPool(VirtualCard& card, Bytes free) {
+  VirtualCard::Settings settings = card.settings();
+  settings.own_pool_limit = free;
+  card.Configure(std::move(settings));
+}
+
+void SetSizes(VirtualCard& card, std::optional<Bytes> initial, std::optional<Bytes> increase,
+              std::optional<Bytes> most) {
+  VirtualCard::Settings settings = card.settings();
+  DynamicPoolConfig::Sizes& sizes = settings.pool.sizes;
+  sizes = {initial.value_or(sizes.initial), increase.value_or(sizes.increase),
+           most ? most : sizes.most};
+  card.Configure(std::move(settings));
+}
+
+// With the keys of mindspore.runtime.memory_stats.
+py::dict MemoryStats(VirtualCard& card) {
+  std::map<std::string, Bytes> totals;
+  absl::btree_map<Address, DynamicPool::Segment> segments;
+  Bytes increase = 0;
+  ThrowIfError(card.WithPool([&](const DynamicPool& pool) {
+    totals = {{"total_reserved_memory", pool.reserved().current},
+              {"total_allocated_memory", pool.allocated().current},
+              {"total_idle_memory", pool.idle_bytes()},
+              {"total_eager_free_memory", pool.unmapped_bytes()},
+              {"max_reserved_memory", pool.reserved().peak},
+              {"max_allocated_memory", pool.allocated().peak}};
+    segments = pool.segments();
+    increase = pool.config().sizes.increase;
+  }));
+  py::dict stats = py::cast(totals);
+  for (const bool persistent : {false, true}) {
+    const py::dict blocks;
+    for (const auto& [address, segment] : segments) {
+      if (segment.persistent != persistent) continue;
+      blocks[py::int_(address)] =
+          py::dict("block_stream_id"_a = static_cast<int64_t>(segment.stream),
+                   "block_memory_size"_a = segment.size);
+    }
+    stats[persistent ? "persistent_mem_pool_stats" : "common_mem_pool_stats"] =
+        py::dict("block_unit_size"_a = persistent ? kGiB : increase,
+                 "block_counts"_a = blocks.size(), "blocks_info"_a = blocks);
+  }
+  return stats;
+}
+
+template <auto kMethod>
+void OnPool(VirtualCard& card) {
+  ThrowIfError(card.WithPool([](DynamicPool& pool) { (pool.*kMethod)(); }));
+}
+
+}  // namespace
+
+void BindVirtualCann(py::module_& module) {
+  py::class_<VirtualCard, std::unique_ptr<VirtualCard, py::nodelete>>(module, "VirtualCann")
+      .def_static("get", VirtualCard::Get, py::return_value_policy::reference)
+      .def_static("entry_point_names", cann::EntryPointNames)
+      .def_static("entry_point_finder",
+                  [] { return reinterpret_cast<uintptr_t>(cann::FindEntryPoint); })
+      .def("configure", Configure)
+      .def("limit_own_pool", LimitOwnPool)
+      .def("set_sizes", SetSizes)
+      .def("memory_stats", MemoryStats)
+      .def("empty_cache", OnPool<&DynamicPool::EmptyCache>)
+      .def("reset_peak_allocated", OnPool<&DynamicPool::ResetPeakAllocated>)
+      .def("reset_peak_reserved", OnPool<&DynamicPool::ResetPeakReserved>)
+      .def_static("begin_reading", VirtualCard::BeginReading)
+      .def_static("end_reading",
+                  [] {
+                    const VirtualCard::Reading reading = VirtualCard::EndReading();
+                    return std::pair(reading.copied, reading.guessed);
+                  })
+      .def("record_read", &VirtualCard::RecordRead)
+      .def_static("set_phase",
+                  [](int phase) {
+                    if (const auto simulator = CurrentSimulator()) {
+                      simulator->SetPhase(static_cast<Phase>(phase));
+                    }
+                  })
+      .def_static("scope_named",
+                  [](const std::string& name) { return static_cast<uint32_t>(InternScope(name)); })
+      .def("set_scope", [](VirtualCard& card, uint32_t scope) { card.set_scope(ScopeId{scope}); })
+      .def("synchronize", &VirtualCard::Synchronize)
+      .def("tag",
+           [](VirtualCard& card, Address address, int category, uint32_t scope) {
+             card.Tag(address, static_cast<Category>(category), ScopeId{scope});
+           })
+      .def("last_use", &VirtualCard::LastUse)
+      .def_property_readonly("launches", &VirtualCard::launches)
+      .def_property_readonly("persistent_allocations", &VirtualCard::persistent_allocations)
+      .def_property_readonly("out_of_memory", &VirtualCard::out_of_memory);
+}
+
+}  // namespace dryrun::python

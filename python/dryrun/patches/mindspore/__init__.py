@@ -1,0 +1,143 @@
+"""Runs MindSpore's own Ascend plugin on the virtual CANN.
+
+This module imports no MindSpore: part of its work comes before MindSpore's native code loads.
+"""
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dryrun import LEVEL_VARIABLE, _core, session
+from dryrun.cann import card, library
+from dryrun.cluster.peers import Peers
+from dryrun.errors import SetupError
+from dryrun.overlay import Overlay
+from dryrun.patches.patcher import Patcher
+
+_RELEASES = ("2.10",)
+_POOL_VARIABLE = "MS_ALLOC_CONF"
+# What MindSpore's native code is told, while os.environ keeps what the program set. At a level that
+# is none of its own, it launches kernels as on a real card, but looks for no other rank. The pool's
+# settings are for the simulator's pool. Fused kernels would bypass CANN's operator interface.
+NATIVE_VARIABLES = {
+    LEVEL_VARIABLE: "dryrun",
+    _POOL_VARIABLE: "",
+    "MS_DEV_GRAPH_KERNEL_FLAGS": "--opt_level=0",
+}
+
+
+def attach(patcher: Patcher, overlay: Overlay) -> None:
+    imported_before = "mindspore" in sys.modules
+
+    # The first of MindSpore's modules to finish loading that knows its version.
+    @patcher.when_imported("mindspore.version")
+    def _(version: ModuleType) -> None:
+        _check(version.__version__)
+        package = Path(version.__file__ or "").parent
+        with overlay.bypassed():
+            library.load(package)
+        _core.add_framework_folder(f"{package}{os.sep}")
+        _configure(os.environ.get(_POOL_VARIABLE, ""))
+        _keep_native_variables(patcher)
+        _join_cluster()
+        if imported_before:
+            ctypes.CDLL(str(package / library.PLUGIN))
+
+    # These look for CANN's files and Python packages.
+    for step in ("check", "set"):
+        path = f"mindspore._c_expression:MSContext.register_{step}_env_callback"
+        patcher.wrap_on_import(path, _register_except_for_ascend)
+        if imported_before:
+            path = f"mindspore.run_check._check_version:AscendEnvChecker.{step}_env"
+            patcher.wrap_on_import(path, _skip)
+    patcher.wrap_on_import(
+        "mindspore.run_check._check_version:AscendEnvChecker.check_version", _skip
+    )
+    # So does this, whenever the program starts to communicate.
+    path = "mindspore.communication.management:_check_hccl"
+    patcher.wrap_on_import(path, lambda _original: _join_cluster())
+
+    @patcher.when_imported("mindspore")
+    def _(_mindspore: ModuleType) -> None:
+        from dryrun.patches.mindspore import checkpoints, host_reads, memory, parameters, program
+
+        program.apply(patcher, imported_before)
+        memory.apply(patcher)
+        parameters.leave_unfilled(patcher)
+        host_reads.apply(patcher)
+        checkpoints.divert(patcher, overlay)
+
+
+def _skip(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _register_except_for_ascend(original: Any, context: Any, callback: Any) -> None:
+    original(context, lambda device, path: None if device == "Ascend" else callback(device, path))
+
+
+def _check(version: str) -> None:
+    if ".".join(version.split(".")[:2]) not in _RELEASES:
+        raise SetupError(
+            f"MindSpore {version} is not supported; dry runs need {' or '.join(_RELEASES)} "
+            f"(pip install 'mindspore=={_RELEASES[-1]}.*')"
+        )
+    profile = session.current().profile
+    if profile.device_type != "npu":
+        raise SetupError(f"MindSpore dry runs need an Ascend card, and {profile.name} is none")
+
+
+def _join_cluster() -> None:
+    """MindSpore learns its place from RANK_SIZE and RANK_ID, which --cards sets if it is given."""
+    run = session.current()
+    if run.options.cards is not None:
+        run.set_variable("RANK_SIZE", str(run.cluster.cards))
+        run.set_variable("RANK_ID", str(run.cluster.peers.rank))
+    elif size := os.environ.get("RANK_SIZE", "").strip():
+        rank = os.environ.get("RANK_ID", "").strip() or "0"
+        if not (size.isdecimal() and rank.isdecimal() and int(rank) < int(size) <= _core.MAX_CARDS):
+            raise SetupError(
+                f"RANK_SIZE must be from 1 to {_core.MAX_CARDS:,} and RANK_ID below it, not "
+                f"{size!r} and {rank!r}"
+            )
+        run.cluster.cards, run.cluster.peers = int(size), Peers(int(rank))
+    if run.cluster.cards > 1:
+        run.simulator.add_note(
+            "MindSpore's ranks are simulated apart: collectives give guesses, and a rank that "
+            "differs, such as another pipeline stage, needs a run of its own (RANK_ID or --ranks)."
+        )
+
+
+def _configure(alloc_conf: str) -> None:
+    run = session.current()
+    try:
+        card.configure(run.simulator, run.profile.product_name, alloc_conf)
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+
+
+def _keep_native_variables(patcher: Patcher) -> None:
+    """MindSpore reads them late, so they must survive whatever the program sets meanwhile."""
+    put = os.putenv
+
+    def intercept(original: Callable[..., None], name: Any, *value: Any) -> None:
+        if os.fsdecode(name) == _POOL_VARIABLE:
+            _configure(os.fsdecode(value[0]) if value else "")
+        if os.fsdecode(name) not in NATIVE_VARIABLES:
+            original(name, *value)
+
+    def restore(name: str) -> None:
+        if name in os.environ:
+            put(name, os.environ[name])
+        else:
+            os.unsetenv(name)
+
+    for name, value in NATIVE_VARIABLES.items():
+        put(name, value)
+        patcher.run.cleanup.callback(restore, name)
+    patcher.wrap(os, "putenv", intercept)
+    patcher.wrap(os, "unsetenv", intercept)
