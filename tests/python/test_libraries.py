@@ -22,7 +22,10 @@ def llama(**changes):
 
 
 def rows(count=16, length=32):
-    return [{"input_ids": (ids := torch.randint(3, 512, (length,))), "labels": ids} for _ in range(count)]
+    return [
+        {"input_ids": (ids := torch.randint(3, 512, (length,))), "labels": ids}
+        for _ in range(count)
+    ]
 
 
 def held(parameters):
@@ -109,7 +112,9 @@ def test_accelerate_with_loader_workers_and_pinned_memory(card):
     accelerator = accelerate.Accelerator(mixed_precision="fp16")
     model = llama()
     loader = torch.utils.data.DataLoader(rows(8), batch_size=2, num_workers=2, pin_memory=True)
-    model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+    model, optimizer, loader = accelerator.prepare(
+        model, torch.optim.AdamW(model.parameters()), loader
+    )
     for batch in loader:
         accelerator.backward(model(**batch).loss)
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
@@ -155,7 +160,9 @@ def test_a_mask_is_read_exactly(card, padded):
 @pytest.mark.parametrize("strategy", [{}, {"do_sample": True, "top_p": 0.9}, {"num_beams": 3}])
 def test_generation_runs_to_its_limit_with_a_growing_cache(strategy):
     prompt = torch.randint(3, 512, (2, 7), device="npu")
-    output = llama().npu().generate(prompt, max_new_tokens=40, return_dict_in_generate=True, **strategy)
+    output = (
+        llama().npu().generate(prompt, max_new_tokens=40, return_dict_in_generate=True, **strategy)
+    )
     assert output.sequences.shape == (2, 47)
     assert torch.equal(output.sequences[:, :7], prompt)
     assert output.past_key_values.get_seq_length() == 46
@@ -171,9 +178,13 @@ def test_generation_runs_to_its_limit_with_a_growing_cache(strategy):
     ids=lambda config: config.model_type,
 )
 def test_tokens_reach_every_expert(config, implementation):
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation).npu()
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, experts_implementation=implementation
+    ).npu()
     chosen = []
-    model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, args: chosen.append(args[1]))
+    model.model.layers[0].mlp.experts.register_forward_pre_hook(
+        lambda _, args: chosen.append(args[1])
+    )
     tokens = torch.randint(512, (2, 256), device="npu")
     model(tokens, labels=tokens).loss.backward()
     assert chosen[0].flatten().bincount().tolist() == [128] * 8
@@ -186,12 +197,21 @@ def tokens():
 
 def bert():
     model = transformers.BertForMaskedLM(transformers.BertConfig(**SMALL))
-    return model, {"input_ids": tokens(), "attention_mask": (tokens() > 99).long(), "labels": tokens()}
+    return model, {
+        "input_ids": tokens(),
+        "attention_mask": (tokens() > 99).long(),
+        "labels": tokens(),
+    }
 
 
 def t5():
-    config = transformers.T5Config(vocab_size=512, d_model=64, d_ff=64, num_layers=1, decoder_start_token_id=0)
-    return transformers.T5ForConditionalGeneration(config), {"input_ids": tokens(), "labels": tokens()}
+    config = transformers.T5Config(
+        vocab_size=512, d_model=64, d_ff=64, num_layers=1, decoder_start_token_id=0
+    )
+    return transformers.T5ForConditionalGeneration(config), {
+        "input_ids": tokens(),
+        "labels": tokens(),
+    }
 
 
 def vit():
@@ -200,7 +220,9 @@ def vit():
 
 
 def whisper():
-    config = transformers.WhisperConfig(encoder_layers=1, decoder_layers=1, max_source_positions=50, d_model=96)
+    config = transformers.WhisperConfig(
+        encoder_layers=1, decoder_layers=1, max_source_positions=50, d_model=96
+    )
     inputs = {"input_features": torch.rand(2, 80, 100), "labels": tokens()}
     return transformers.WhisperForConditionalGeneration(config), inputs
 
@@ -210,7 +232,9 @@ def timm_swin():
 
     # Its constructor reads a linspace, for the drop rates.
     with torch.device("npu"):
-        model = timm.create_model("swin_tiny_patch4_window7_224", depths=(1, 1), num_heads=(3, 6), img_size=56)
+        model = timm.create_model(
+            "swin_tiny_patch4_window7_224", depths=(1, 1), num_heads=(3, 6), img_size=56
+        )
     return model.cpu(), {"x": torch.rand(2, 3, 56, 56)}
 
 
@@ -224,12 +248,16 @@ def recurrent():
     return nn.LSTM(8, 16, num_layers=2, bidirectional=True), {"input": torch.rand(5, 2, 8)}
 
 
-@pytest.mark.parametrize("make", [bert, t5, vit, whisper, timm_swin, torchvision_mobilenet, recurrent])
+@pytest.mark.parametrize(
+    "make", [bert, t5, vit, whisper, timm_swin, torchvision_mobilenet, recurrent]
+)
 def test_outputs_and_gradients_are_shaped_as_on_the_cpu(make):
     def train_on(device):
         model.zero_grad()
         output = model.to(device)(**{name: value.to(device) for name, value in inputs.items()})
-        tensors = [t for t in torch.utils._pytree.tree_leaves(output) if isinstance(t, torch.Tensor)]
+        tensors = [
+            t for t in torch.utils._pytree.tree_leaves(output) if isinstance(t, torch.Tensor)
+        ]
         tensors[0].sum().backward()
         tensors += [weight.grad for weight in model.parameters() if weight.grad is not None]
         return [(tensor.shape, tensor.dtype) for tensor in tensors]

@@ -43,20 +43,32 @@ def save_safetensors(state, path):
 def load(path):
     import safetensors.torch
 
-    return safetensors.torch.load_file(path, "npu") if path.endswith("safetensors") else torch.load(path)
+    return (
+        safetensors.torch.load_file(path, "npu")
+        if path.endswith("safetensors")
+        else torch.load(path)
+    )
 
 
 @pytest.mark.parametrize("exists", [False, True])
 @pytest.mark.parametrize(
     ("save", "path"),
-    [(torch.save, "a.pt"), (save_to_open_file, "a.pt"), (save_and_rename, "a.pt"), (save_safetensors, "a.safetensors")],
+    [
+        (torch.save, "a.pt"),
+        (save_to_open_file, "a.pt"),
+        (save_and_rename, "a.pt"),
+        (save_safetensors, "a.safetensors"),
+    ],
 )
 def test_saves_are_diverted_and_load_back(folder, save, path, exists):
     if exists:
         save({"real": torch.ones(3)}, path)
     before = contents(folder)
     with dryrun.simulate() as run:
-        save({"small": torch.arange(3, device="npu"), "large": torch.empty(2**22, device="npu")}, path)
+        save(
+            {"small": torch.arange(3, device="npu"), "large": torch.empty(2**22, device="npu")},
+            path,
+        )
         loaded = load(path)
         assert loaded["small"].tolist() == [0, 1, 2]
         assert loaded["large"].shape == (2**22,) and loaded["large"].is_npu
@@ -68,7 +80,9 @@ def small_llama():
     import transformers
 
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes))
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    )
 
 
 def test_save_pretrained_leaves_a_real_model_alone(folder):
@@ -87,7 +101,9 @@ def test_trainer_rotation_keeps_real_checkpoints(folder):
     from accelerate.state import AcceleratorState
 
     def train(steps, **options):
-        arguments = transformers.TrainingArguments("out", max_steps=steps, save_steps=1, save_total_limit=2, **options)
+        arguments = transformers.TrainingArguments(
+            "out", max_steps=steps, save_steps=1, save_total_limit=2, **options
+        )
         rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
         trainer = transformers.Trainer(small_llama(), arguments, train_dataset=rows)
         trainer.train(resume_from_checkpoint=steps > 2)
@@ -97,7 +113,10 @@ def test_trainer_rotation_keeps_real_checkpoints(folder):
     before = contents(folder)
     with dryrun.simulate() as run:
         train(5)
-        assert sorted(path.name for path in folder.glob("out/checkpoint*")) == ["checkpoint-4", "checkpoint-5"]
+        assert sorted(path.name for path in folder.glob("out/checkpoint*")) == [
+            "checkpoint-4",
+            "checkpoint-5",
+        ]
     assert run.report.steps == 3
     assert contents(folder) == before
     assert sorted(path.name for path in folder.glob("out/*")) == ["checkpoint-1", "checkpoint-2"]
@@ -109,7 +128,9 @@ def test_a_dataset_cache_keeps_no_made_up_values(folder):
     datasets.Dataset.from_dict({"x": [1.0, 2.0]}).save_to_disk("data")
     before = contents(folder)
     with dryrun.simulate() as run:
-        mapped = datasets.load_from_disk("data").map(lambda row: {"y": torch.rand(1, device="npu").item()})
+        mapped = datasets.load_from_disk("data").map(
+            lambda row: {"y": torch.rand(1, device="npu").item()}
+        )
         assert len(mapped["y"]) == 2
     assert contents(folder) == before
     assert [entry.action for entry in run.report.diverted] == ["dataset cache"]
@@ -124,7 +145,9 @@ def test_hub_pushes_and_trackers_are_off():
         api = huggingface_hub.HfApi(endpoint=f"http://127.0.0.1:{closed.getsockname()[1]}")
         api.upload_file(path_or_fileobj=b"x", path_in_repo="x", repo_id="me/model")
         assert os.environ["WANDB_MODE"] == "disabled"
-    assert [(entry.action, entry.target) for entry in run.report.diverted] == [("Hub push", "me/model")]
+    assert [(entry.action, entry.target) for entry in run.report.diverted] == [
+        ("Hub push", "me/model")
+    ]
 
 
 def resident_bytes():

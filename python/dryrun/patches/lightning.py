@@ -24,10 +24,14 @@ def add_accelerator(patcher: Patcher) -> None:
             ("_choose_strategy", _choose_strategy),
             ("_check_and_init_precision", _choose_precision),
         ):
-            patcher.wrap_on_import(f"{package}.{connector}.{method}", functools.partial(wrapper, package))
+            patcher.wrap_on_import(
+                f"{package}.{connector}.{method}", functools.partial(wrapper, package)
+            )
 
 
-def _choose_npu(package: str, original: _Function, connector: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _choose_npu(
+    package: str, original: _Function, connector: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     import torch
 
     # A transferred script finds its card under the name cuda.
@@ -51,7 +55,10 @@ def _choose_precision(package: str, original: _Function, connector: Any) -> Any:
     import torch
 
     plugin = original(connector)
-    if isinstance(connector.accelerator, _accelerator(package)) and getattr(plugin, "device", "") == "cuda":
+    if (
+        isinstance(connector.accelerator, _accelerator(package))
+        and getattr(plugin, "device", "") == "cuda"
+    ):
         plugin.device = "npu"
         if plugin.scaler is not None:
             plugin.scaler = torch.amp.GradScaler("npu")
@@ -77,7 +84,9 @@ def _accelerator(package: str) -> Any:
         @staticmethod
         def parse_devices(devices: Any) -> list[int]:
             if isinstance(devices, str):
-                devices = [int(d) for d in devices.split(",") if d] if "," in devices else int(devices)
+                devices = (
+                    [int(d) for d in devices.split(",") if d] if "," in devices else int(devices)
+                )
             if isinstance(devices, int):
                 return list(range(devices if devices > 0 else torch.npu.device_count()))
             return list(devices)

@@ -56,7 +56,11 @@ def _storage_to_host(original: _Function, storage: Any) -> Any:
     """A bare storage skips the host allocator that keeps large copies from taking memory."""
     if storage.device.type != native.device_type:
         return original(storage)
-    return torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage().copy_(storage)
+    return (
+        torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu")
+        .untyped_storage()
+        .copy_(storage)
+    )
 
 
 # Pickling reaches a storage through its bare address, which on a virtual card leads nowhere.
