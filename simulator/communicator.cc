@@ -99,7 +99,10 @@ absl::StatusOr<Transfer> Communicator::Issue(const CollectiveCall& call, const C
     tally.seconds += duration;
     Timeline& timeline = device.timeline();
     timeline.StreamWait(transfer.stream, timeline.Record(context.stream));
-    if (!device.capturing()) timeline.Launch(transfer.stream, duration);
+    Context on_link = context;
+    on_link.stream = transfer.stream;
+    DRYRUN_RETURN_IF_ERROR(
+        device.Launch({.operation = {NameOf(call.kind)}, .duration = duration}, on_link));
     transfer.completes_at = timeline.Record(transfer.stream);
     return absl::OkStatus();
   }));

@@ -176,7 +176,7 @@ absl::Status Simulator::StopTrace() {
 
 absl::Status Simulator::StartKernelTrace(const std::string& path) {
   DRYRUN_RETURN_IF_ERROR(StopKernelTrace());
-  absl::StatusOr<std::unique_ptr<KernelTrace>> writer = KernelTrace::Create(path, options_.rank);
+  absl::StatusOr<std::unique_ptr<KernelTrace>> writer = KernelTrace::Create(path);
   DRYRUN_RETURN_IF_ERROR(writer.status());
   const std::scoped_lock lock(mutex_);
   kernel_trace_ = *std::move(writer);

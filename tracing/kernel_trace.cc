@@ -12,18 +12,15 @@ namespace {
 // Perfetto takes thread 0 for the idle task, and a thread that has its process's number for the
 // main one.
 constexpr int kFirstProcess = 1'000'000;
-constexpr int kProcessesPerRank = 100;
 constexpr int64_t kStepTrack = 1;
 constexpr int64_t kFirstStreamTrack = 2;
 
 std::string Quoted(absl::string_view text) {
   std::string quoted = "\"";
   for (const char c : text) {
-    if (c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ') {
-      absl::StrAppendFormat(&quoted, "\\u%04x", c);
-    } else {
-      quoted += c;
-    }
+    // Perfetto does not decode JSON's numbered escapes.
+    if (c == '"' || c == '\\') quoted += '\\';
+    quoted += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
   }
   return quoted + '"';
 }
@@ -33,9 +30,8 @@ double Microseconds(double seconds) { return std::round(seconds * 8e6) / 8; }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<KernelTrace>> KernelTrace::Create(const std::string& path,
-                                                                 int rank) {
-  std::unique_ptr<KernelTrace> trace(new KernelTrace(path, rank));
+absl::StatusOr<std::unique_ptr<KernelTrace>> KernelTrace::Create(const std::string& path) {
+  std::unique_ptr<KernelTrace> trace(new KernelTrace(path));
   if (!trace->file_) return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path));
   trace->unwritten_ = R"({"traceEvents": [)";
   return trace;
@@ -52,26 +48,22 @@ void KernelTrace::AddKernel(const Span& span, int64_t stream, absl::string_view 
 void KernelTrace::AddMemory(const Span& span, Bytes allocated, Bytes reserved) {
   Write(absl::StrFormat(
       R"({"ph":"C","pid":%d,"ts":%.3f,"name":"bytes","args":{"allocated":%d,"reserved":%d}})",
-      ProcessOf(span.device), Microseconds(span.start), allocated, reserved));
+      kFirstProcess + span.device, Microseconds(span.start), allocated, reserved));
 }
 
 void KernelTrace::AddStep(const Span& span, int64_t step) {
   AddSlice(span, kStepTrack, absl::StrCat("step ", step), "");
 }
 
-int KernelTrace::ProcessOf(int device) const {
-  return kFirstProcess + rank_ * kProcessesPerRank + device;
-}
-
 void KernelTrace::AddSlice(const Span& span, int64_t track, absl::string_view name,
                            absl::string_view args) {
-  const int process = ProcessOf(span.device);
+  const int process = kFirstProcess + span.device;
   const auto set_name = [&](const char* what, const std::string& text) {
     Write(absl::StrFormat(R"({"ph":"M","pid":%d,"tid":%d,"name":"%s_name","args":{"name":"%s"}})",
                           process, track, what, text));
   };
   if (named_tracks_.emplace(span.device, track).second) {
-    set_name("process", absl::StrFormat("rank %d, card %d (estimated)", rank_, span.device));
+    set_name("process", absl::StrFormat("card %d (estimated)", span.device));
     set_name("thread",
              track == kStepTrack ? "steps" : absl::StrCat("stream ", track - kFirstStreamTrack));
   }

@@ -1,5 +1,5 @@
 // Kernels, steps and memory on the estimated clock, streamed to a file in the Trace Event format
-// that Perfetto opens. Each event is one line. Not thread-safe.
+// that Perfetto opens. Not thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +27,7 @@ class KernelTrace {
     double end = 0;
   };
 
-  static absl::StatusOr<std::unique_ptr<KernelTrace>> Create(const std::string& path, int rank);
+  static absl::StatusOr<std::unique_ptr<KernelTrace>> Create(const std::string& path);
 
   void AddKernel(const Span& span, int64_t stream, absl::string_view name, absl::string_view inputs,
                  const Site& site);
@@ -41,15 +41,13 @@ class KernelTrace {
   absl::Status Close();
 
  private:
-  KernelTrace(const std::string& path, int rank) : path_(path), rank_(rank), file_(path) {}
+  explicit KernelTrace(const std::string& path) : path_(path), file_(path) {}
 
-  int ProcessOf(int device) const;
   void AddSlice(const Span& span, int64_t track, absl::string_view name, absl::string_view args);
   void Write(absl::string_view event);
   void Flush();
 
   const std::string path_;
-  const int rank_;
   std::ofstream file_;
   // Not the stream's own buffer, which a forked child would write a second time.
   std::string unwritten_;

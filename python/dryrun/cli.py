@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dryrun import LEVEL_VARIABLE, REAL_CARD_LEVELS, _core, messages, runner, session, snapshots
-from dryrun.commands.diff import diff
+from dryrun.commands import diff, fit, plan
 from dryrun.errors import SetupError
 from dryrun.outputs import Outputs, check_writable
 
@@ -160,7 +160,9 @@ def devices(name: str | None) -> None:
         click.echo(row(card.name, card.product_name, memory, *traits))
 
 
-dryrun.add_command(diff)
+dryrun.add_command(fit.command(run))
+dryrun.add_command(plan.plan)
+dryrun.add_command(diff.diff)
 
 
 def main() -> None:

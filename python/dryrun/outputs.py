@@ -32,19 +32,6 @@ def check_writable(path: Path | None, inputs: Sequence[str]) -> None:
             path.resolve().unlink()
 
 
-def join_traces(parts: Sequence[Path], target: Path) -> None:
-    """Makes one kernel trace of those that several processes wrote."""
-    with _writing(target), target.open("wb") as joined:
-        joined.write(b'{"traceEvents": [')
-        separator = b"\n"
-        for part in parts:
-            with part.open("rb") as lines:
-                for event in (line.rstrip(b",\n") for line in lines if line.startswith(b'{"ph"')):
-                    joined.write(separator + event)
-                    separator = b",\n"
-        joined.write(b"\n]}\n")
-
-
 @dataclasses.dataclass(frozen=True)
 class Outputs:
     json: Path | None = None

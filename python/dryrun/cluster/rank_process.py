@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dryrun.runner import Program
 
 # The outputs that each rank writes for itself. The supervisor writes the rest.
-_OWN_FILES = ("snapshot", "events")
+_OWN_FILES = ("snapshot", "events", "trace")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,8 @@ def _execute(job: Job, peers: SupervisedPeers, files: dict[str, Path]) -> None:
     from dryrun import runner
 
     job.run.cluster.peers = peers
-    runner.execute(job.program, job.run, _RankOutputs(peers=peers, **files))
+    outputs = _RankOutputs(peers=peers, history=job.outputs.html is not None, **files)
+    runner.execute(job.program, job.run, outputs)
 
 
 def _finalise() -> None:

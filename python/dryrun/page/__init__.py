@@ -1,5 +1,6 @@
 """The report as one HTML file that needs no network."""
 
+import json
 from typing import Any
 
 import jinja2
@@ -8,7 +9,8 @@ from plotly.offline import get_plotlyjs
 from dryrun import _core, messages
 
 # With Plotly's 5 MB, these keep the page under 10 MB whatever the job.
-_MOST_BLOCKS = 40_000
+_MOST_BLOCKS = 30_000
+_MOST_BYTES_OF_NAMES = 1_000_000
 _MOST_ROWS = 200
 _LONGEST_TEXT = 300
 
@@ -45,11 +47,18 @@ def render(serialized: bytes) -> str:
 
 
 def _chart_data(report: Any, rank: Any, parts: list[tuple[str, int]]) -> dict[str, Any]:
-    names: dict[str, int] = {}
+    names = {"": 0}
+    room = _MOST_BYTES_OF_NAMES
+
+    def number(name: str) -> int:
+        nonlocal room
+        if name not in names and room > 0:
+            room -= len(json.dumps(name))
+            names[name] = len(names)
+        return names.get(name, 0)
 
     def label(block: Any) -> list[int]:
-        texts = (block.location[-_LONGEST_TEXT:], block.module[-_LONGEST_TEXT:])
-        return [names.setdefault(text, len(names)) for text in texts]
+        return [number(name[-_LONGEST_TEXT:]) for name in (block.location, block.module)]
 
     segments = []
     blocks = 0

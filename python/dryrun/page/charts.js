@@ -33,7 +33,7 @@ function drawTimeline() {
   const top = Math.max(highest, ...limits.map(([, bytes]) => bytes).filter(inView));
   const unit = unitFor(top);
   const traces = data.categories.map((name, category) => ({
-    name,
+    name: category === FRAGMENTATION ? "reserved, not in use" : name,
     x: samples.map((sample) => sample.allocation),
     y: samples.map((sample) => sample.bytes[category] / unit.bytes),
     stackgroup: "memory",
@@ -116,8 +116,11 @@ function drawSegments() {
       filled = offset + size;
     }
     addGapUpTo(segment.size);
-    edges.x.push(start % rowBytes / unit.bytes);
-    edges.y.push(Math.floor(start / rowBytes));
+    // The marks of smaller segments would hide their blocks.
+    if (segment.size > rowBytes / 200) {
+      edges.x.push(start % rowBytes / unit.bytes);
+      edges.y.push(Math.floor(start / rowBytes));
+    }
     start += segment.size;
   }
   return Plotly.newPlot("segments", [...traces, free, edges], {

@@ -1,0 +1,175 @@
+"""What `pytest --dryrun` does. The options are declared in pytest_dryrun.
+
+One dry run lasts for the session, and holds what imports and shared fixtures make. Inside it each
+test has a run of its own.
+"""
+
+import contextlib
+import traceback
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from dryrun import _core, session
+from dryrun.errors import SetupError
+
+_LIMITS = ("budget", "max_compilations", "strict")
+_GUESSES = "dryrun_guesses"
+
+
+class Card:
+    """The `dry_run` fixture."""
+
+    def __init__(self, run: session.Run) -> None:
+        self._run = run
+
+    @property
+    def report(self) -> Any:
+        """The report of the test so far."""
+        return self._run.report
+
+    def check(
+        self,
+        budget: int | str | None = None,
+        max_compilations: int | None = None,
+        strict: bool = False,
+    ) -> None:
+        """Fails the test if what it has done so far passes a limit."""
+        __tracebackhide__ = True
+        size = _core.parse_bytes(budget) if isinstance(budget, str) else budget
+        report = self.report
+        reserved = max(rank.peak_reserved_bytes for rank in report.ranks)
+        compilations = report.compilations.count
+        if size is not None and reserved > size:
+            peak, allowed = map(_core.format_bytes, (reserved, size))
+            problem = f"peak reserved memory is {peak}, and the budget is {allowed}"
+        elif max_compilations is not None and compilations > max_compilations:
+            problem = f"{compilations} compilations, and the limit is {max_compilations}"
+        elif strict and any(read.guessed for read in report.host_reads):
+            problem = "strict mode allows no guessed value"
+        else:
+            return
+        details = _core.render_text(report.SerializeToString()).partition("\n")[2]
+        pytest.fail(f"dryrun: {problem}\n{details}", pytrace=False)
+
+
+_CARD = pytest.StashKey[Card]()
+
+
+def _guesses(report: Any) -> list[Any]:
+    """Without those that only printed a tensor or initialised a parameter."""
+    return [read for read in report.host_reads if read.guessed and not read.quiet]
+
+
+class CardPlugin:
+    def __init__(self, config: pytest.Config, device: str) -> None:
+        self._device = str(Path(device).resolve()) if Path(device).is_file() else device
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        try:
+            self._shared = stack.enter_context(self._simulate(self._device))
+        except (ValueError, SetupError) as error:
+            raise pytest.UsageError(f"--dryrun: {error}") from error
+        self._fixture_guesses: dict[str, list[Any]] = {}
+
+    @staticmethod
+    def _simulate(device: str) -> contextlib.AbstractContextManager[session.Run]:
+        # Tests expect the card's own error.
+        return session.simulate(session.Options(device=device, oom="raise"))
+
+    def pytest_report_header(self) -> str:
+        return f"dryrun: on a virtual {self._shared.profile.name}; nothing is really computed"
+
+    @pytest.fixture(autouse=True)
+    def _clean_card(self, request: pytest.FixtureRequest) -> Iterator[Card]:
+        with self._simulate(_settings(request.node).get("device", self._device)) as run:
+            request.node.stash[_CARD] = Card(run)
+            yield request.node.stash[_CARD]
+        del request.node.stash[_CARD]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        if fixturedef.scope == "function":
+            return (yield)
+        before = {read.SerializeToString() for read in _guesses(self._shared.report)}
+        value = yield
+        self._fixture_guesses[fixturedef.argname] = [
+            read for read in _guesses(self._shared.report) if read.SerializeToString() not in before
+        ]
+        return value
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        yield
+        limits = {name: value for name, value in _settings(item).items() if name in _LIMITS}
+        if limits:
+            item.stash[_CARD].check(**limits)
+
+    # Innermost, so that xfail is applied to the outcome that this leaves.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if call.when != "call" or report.skipped or _CARD not in item.stash:
+            return report
+        guesses = _guesses(item.stash[_CARD].report)
+        for name in getattr(item, "fixturenames", ()):
+            guesses += self._fixture_guesses.get(name, [])
+        if not guesses:
+            return report
+        lines = [f"{read.location}: {read.operation} gave {read.value}" for read in guesses]
+        report.sections.append(("dryrun guessed these values", "\n".join(lines)))
+        excused = not _settings(item).get("strict") and _failed_on_a_guess(call, guesses)
+        if report.passed or excused:
+            report.outcome = "skipped"
+            reason = f"GUESSED: {lines[0]}"
+            report.longrepr = (str(item.path), (item.location[1] or 0) + 1, reason)
+            setattr(report, _GUESSES, reason)
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
+        if hasattr(report, _GUESSES) and not hasattr(report, "wasxfail"):
+            return "guessed", "g", ("GUESSED", {"yellow": True})
+        return None
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if guessed := terminalreporter.stats.get("guessed"):
+            terminalreporter.section("tests that read guessed values, and need a real card")
+            for report in guessed:
+                terminalreporter.line(f"{report.nodeid} {getattr(report, _GUESSES)}")
+        if held := self._shared.simulator.progress()[2]:
+            terminalreporter.line(
+                f"dryrun: imports and shared fixtures reserved {_core.format_bytes(held)}, "
+                "which no test's budget counts"
+            )
+
+
+def _settings(item: pytest.Item) -> dict[str, Any]:
+    """The closest marker wins, setting by setting."""
+    settings: dict[str, Any] = {}
+    for marker in item.iter_markers("dryrun"):
+        if marker.args or set(marker.kwargs) - {*_LIMITS, "device"}:
+            pytest.fail(
+                "the dryrun marker takes only budget=, max_compilations=, strict= and device=",
+                pytrace=False,
+            )
+        settings = {**marker.kwargs, **settings}
+    return settings
+
+
+def _failed_on_a_guess(call: pytest.CallInfo[None], guesses: list[Any]) -> bool:
+    """Only if the failing statement itself read one: any other assertion may be about a shape."""
+    if call.excinfo is None or not call.excinfo.errisinstance(AssertionError):
+        return False
+    places = (read.location.rpartition(":") for read in guesses)
+    read_at = {(file, line) for file, _, line in places}
+    return any(
+        (frame.filename, str(line)) in read_at
+        for frame in traceback.extract_tb(call.excinfo.tb)
+        if frame.lineno
+        for line in range(frame.lineno, (getattr(frame, "end_lineno", 0) or frame.lineno) + 1)
+    )

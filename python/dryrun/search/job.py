@@ -1,0 +1,194 @@
+"""Searches for one value's limit on each kind of card, showing the probes as they end."""
+
+import dataclasses
+import functools
+import math
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import IO, Any
+
+from dryrun import _core, messages, runner, session
+from dryrun.errors import SetupError
+from dryrun.outputs import Outputs
+from dryrun.search import processes
+from dryrun.search.probe import Result, probe
+from dryrun.search.strategy import Measurement, Strategy
+
+CARDS = "cards"
+# No other value would cure these.
+_BROKEN = ("SyntaxError", "IndentationError", "ModuleNotFoundError", "ImportError")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    # Its arguments have {name} where the value goes.
+    program: runner.Program
+    options: session.Options
+    name: str
+    values: Sequence[int]
+    share_imports: bool = True
+
+    def at(self, device: str, value: int) -> tuple[runner.Program, session.Options]:
+        arguments = [a.replace(f"{{{self.name}}}", str(value)) for a in self.program.arguments]
+        cards = value if self.name == CARDS else self.options.cards
+        return (
+            dataclasses.replace(self.program, arguments=arguments),
+            dataclasses.replace(self.options, device=device, cards=cards),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """Serialised messages, because it crosses from one process to another."""
+
+    search: bytes
+    # Of the best value, or else of the nearest miss, or else of the first rejection.
+    report: bytes
+    output: str
+
+
+def search(job: Job, devices: Sequence[str], outputs: Outputs) -> list[Answer]:
+    """`outputs` gets the first card's report, with every card's search."""
+    kinds = {device: _check(job, device) for device in devices}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    answers: dict[str, Answer] = {}
+    # PyTorch can stand in for only one kind of card in a process.
+    for kind in dict.fromkeys(kinds.values()):
+        files = {
+            device: dataclasses.replace(outputs, json=None) if device == devices[0] else Outputs()
+            for device in devices
+            if kinds[device] == kind
+        }
+        answers |= _in_own_process(job, files)
+    report = messages.Report.FromString(answers[devices[0]].report)
+    for device in kinds:
+        report.searches.add().MergeFromString(answers[device].search)
+    if report.searches[0].HasField("best_value"):
+        report.best_value = report.searches[0].best_value
+    Outputs(json=outputs.json).write_files(report.SerializeToString())
+    return [answers[device] for device in kinds]
+
+
+def exit_status(answers: Sequence[Answer]) -> int:
+    searches = [messages.Search.FromString(answer.search) for answer in answers]
+    if any(each.HasField("best_value") for each in searches):
+        return 0
+    results = {probe.result for each in searches for probe in each.probes}
+    return 3 if messages.Probe.DOES_NOT_FIT in results else 1
+
+
+def _check(job: Job, device: str) -> str:
+    """Returns the kind of card."""
+    try:
+        for value in (job.values[0], job.values[-1]):
+            run = session.Run(job.at(device, value)[1])
+        run.simulator.check_allocator_settings()
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+    return str(run.profile.device_type)
+
+
+def _in_own_process(job: Job, files: dict[str, Outputs]) -> dict[str, Answer]:
+    def work(mailbox: IO[bytes]) -> None:
+        # As torchrun does. OpenMP's threads do not survive a fork, and small values need none.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        result: object
+        try:
+            result = {device: _search(job, device, outputs) for device, outputs in files.items()}
+        except SetupError as error:
+            result = error
+        pickle.dump(result, mailbox)
+        mailbox.flush()
+
+    with tempfile.TemporaryFile() as mailbox:
+        with processes.forked(functools.partial(work, mailbox)) as child:
+            while not child.has_exited():
+                pass
+        mailbox.seek(0)
+        if not mailbox.peek():
+            raise SetupError("the search's own process died; --fresh keeps libraries out of it")
+        mailbox.seek(0)
+        result: dict[str, Answer] | SetupError = pickle.load(mailbox)
+    if isinstance(result, SetupError):
+        raise result
+    return result
+
+
+def _search(job: Job, device: str, outputs: Outputs) -> Answer:
+    card = session.Run(session.Options(device=device)).profile.name
+    print(f"dryrun: probing {job.name} on a virtual {card}", file=sys.stderr)
+    record = messages.Search(device=card, name=job.name)
+    strategy = Strategy(job.values, fewest=job.name == CARDS)
+    results: dict[int, Result] = {}
+    for value in strategy:
+        started = time.monotonic()
+        results[value] = probe(*job.at(device, value), Outputs(), job.share_imports)
+        report = results[value].report
+        described = record.probes.add(value=value)
+        strategy.record(value, _judge(report, described))
+        seconds = time.monotonic() - started
+        label = f"{job.name}={value}"
+        print(f"  {label:<14}{seconds:5.1f} s  {_describe(described)}", file=sys.stderr)
+        if len(results) == 1 and report.error.startswith(_BROKEN):
+            break
+    if strategy.best is not None:
+        record.best_value = strategy.best
+    record.notes.extend(_notes(job, strategy, record))
+    shown = strategy.best or strategy.first_failure or next(iter(results))
+    if outputs != Outputs():
+        probe(*job.at(device, shown), outputs, job.share_imports)
+    result = results[shown]
+    return Answer(record.SerializeToString(), result.report.SerializeToString(), result.output)
+
+
+def _judge(report: Any, described: Any) -> Measurement | None:
+    """A run that fails after the card would have run out of memory counts as not fitting."""
+    ran_out = report.outcome == report.DIED_OF_OUT_OF_MEMORY or any(
+        not rank.fits for rank in report.ranks
+    )
+    if report.outcome in (report.FAILED, report.INTERRUPTED) and not ran_out:
+        described.result = described.REJECTED
+        described.error = report.error
+        return None
+    fits = not (ran_out or report.violations)
+    described.result = described.FITS if fits else described.DOES_NOT_FIT
+    described.error = "; ".join(report.violations)
+    rank = messages.RankReport.FromString(_core.worst_rank(report.SerializeToString()))
+    for figure in ("peak_allocated", "peak_reserved", "outside_allocator", "capacity"):
+        setattr(described, f"{figure}_bytes", getattr(rank, f"{figure}_bytes"))
+    # Reserved memory says little near the limit, where the allocator gives its cache back.
+    load = (rank.peak_allocated_bytes + rank.outside_allocator_bytes) / rank.capacity_bytes
+    budget = max(report.budget_bytes, 1) if report.HasField("budget_bytes") else math.inf
+    return Measurement(fits, max(load, rank.peak_reserved_bytes / budget))
+
+
+def need(described: Any) -> str:
+    return _core.format_bytes(described.peak_reserved_bytes + described.outside_allocator_bytes)
+
+
+def _describe(described: Any) -> str:
+    if described.result == described.REJECTED:
+        return f"skipped: {described.error[:200]}"
+    verdict = "fits" if described.result == described.FITS else "does not fit"
+    text = f"{verdict}: needs {need(described)} of {_core.format_bytes(described.capacity_bytes)}"
+    return f"{text}; {described.error}" if described.error else text
+
+
+def _notes(job: Job, strategy: Strategy, record: Any) -> list[str]:
+    peaks = [p.peak_allocated_bytes for p in record.probes if p.result != p.REJECTED]
+    notes = []
+    if peaks and strategy.gave_up:
+        notes.append(
+            f"The program rejected so many values of {job.name} that the search gave up on those "
+            "near the answer."
+        )
+    if peaks and not any(peaks):
+        notes.append("Warning: the program put nothing on the card.")
+    elif len(peaks) > 1 and len(set(peaks)) == 1:
+        notes.append(f"Warning: peak memory did not depend on {job.name}.")
+    return notes
