@@ -133,9 +133,13 @@ absl::StatusOr<std::shared_ptr<Simulator>> VirtualCard::SimulatorWithPool() cons
     return absl::FailedPreconditionError(
         "the virtual device cannot be used after its dry run has ended");
   }
-  DRYRUN_RETURN_IF_ERROR(simulator->WithDevice(0, [this](Device& device) {
-    return device.dynamic_pool() == nullptr ? device.StartDynamicPool(settings_.pool)
-                                            : absl::OkStatus();
+  DRYRUN_RETURN_IF_ERROR(simulator->WithDevice(0, [&](Device& device) {
+    if (device.dynamic_pool() != nullptr) return absl::OkStatus();
+    absl::StatusOr<DynamicPoolConfig> config =
+        DynamicPoolConfig::Parse(simulator->card().profile(), settings_.alloc_conf);
+    DRYRUN_RETURN_IF_ERROR(config.status());
+    config->sizes = settings_.sizes;
+    return device.StartDynamicPool(*config);
   }));
   return simulator;
 }
@@ -171,7 +175,7 @@ absl::Status VirtualCard::Allocate(Address address, Bytes size, bool persistent,
   const absl::StatusOr<std::shared_ptr<Simulator>> simulator = SimulatorWithPool();
   DRYRUN_RETURN_IF_ERROR(simulator.status());
   const absl::StatusOr<Allocation*> allocation =
-      (*simulator)->Allocate(std::max<Bytes>(size - settings_.pool.request_pad, 1), context);
+      (*simulator)->Allocate(std::max<Bytes>(size - DynamicPool::kRequestPad, 1), context);
   out_of_memory_ = absl::IsResourceExhausted(allocation.status());
   DRYRUN_RETURN_IF_ERROR(allocation.status());
   buffers_.insert_or_assign(address,

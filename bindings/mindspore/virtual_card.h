@@ -33,7 +33,9 @@ struct KernelCall {
 class VirtualCard {
  public:
   struct Settings {
-    DynamicPoolConfig pool;
+    // MS_ALLOC_CONF.
+    std::string alloc_conf;
+    DynamicPoolConfig::Sizes sizes;
     std::string product_name;
     // The free memory that MindSpore's own pool is told of, for comparing the two pools.
     std::optional<Bytes> own_pool_limit;

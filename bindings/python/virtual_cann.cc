@@ -17,9 +17,8 @@ using py::literals::operator""_a;
 void Configure(VirtualCard& card, const Simulator& simulator, const std::string& product_name,
                const std::string& alloc_conf) {
   VirtualCard::Settings settings = card.settings();
-  const DynamicPoolConfig before = settings.pool;
-  settings.pool = ValueOrThrow(DynamicPoolConfig::Parse(simulator.card().profile(), alloc_conf));
-  settings.pool.sizes = before.sizes;
+  ThrowIfError(DynamicPoolConfig::Parse(simulator.card().profile(), alloc_conf).status());
+  settings.alloc_conf = alloc_conf;
   settings.product_name = product_name;
   settings.thread_has_site = [] { return PyGILState_GetThisThreadState() != nullptr; };
   card.Configure(std::move(settings));
@@ -34,7 +33,7 @@ void LimitOwnPool(VirtualCard& card, Bytes free) {
 void SetSizes(VirtualCard& card, std::optional<Bytes> initial, std::optional<Bytes> increase,
               std::optional<Bytes> most) {
   VirtualCard::Settings settings = card.settings();
-  DynamicPoolConfig::Sizes& sizes = settings.pool.sizes;
+  DynamicPoolConfig::Sizes& sizes = settings.sizes;
   sizes = {initial.value_or(sizes.initial), increase.value_or(sizes.increase),
            most ? most : sizes.most};
   card.Configure(std::move(settings));

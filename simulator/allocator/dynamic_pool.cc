@@ -46,8 +46,7 @@ Bytes TotalSize(const absl::btree_set<FreeBlock>& blocks) {
 
 absl::StatusOr<DynamicPoolConfig> DynamicPoolConfig::Parse(const Profile& profile,
                                                            absl::string_view settings) {
-  DynamicPoolConfig config{.vmm = profile.allocator().dynamic_pool_vmm(),
-                           .request_pad = profile.allocator().request_pad_bytes()};
+  DynamicPoolConfig config{.vmm = profile.allocator().dynamic_pool_vmm()};
   bool gigabyte_pages = false;
   const std::string bare = absl::StrReplaceAll(settings, {{" ", ""}, {"\"", ""}, {"'", ""}});
   // As in MindSpore, keys and switch values that mean nothing to the pool are passed over.
@@ -95,7 +94,7 @@ DynamicPool::DynamicPool(const DynamicPoolConfig& config, Driver& driver,
 }
 
 Block* DynamicPool::Allocate(const AllocationRequest& request, bool persistent) {
-  const Bytes size = RoundUp(request.size + config_.request_pad, kMinBlock);
+  const Bytes size = RoundUp(request.size + kRequestPad, kMinBlock);
   Block* block = Search(request.stream, persistent, size);
   if (block == nullptr && driver_.overcommitted()) {
     may_overcommit_ = true;

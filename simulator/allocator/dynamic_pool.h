@@ -46,12 +46,14 @@ struct DynamicPoolConfig {
   Bytes page_size = 2 * kMiB;
   // Common requests of up to 1 MiB get an arena of their own.
   bool small_pool = false;
-  Bytes request_pad = 32;
   Sizes sizes;
 };
 
 class DynamicPool {
  public:
+  // Added to every request.
+  static constexpr Bytes kRequestPad = 32;
+
   struct Segment {
     Bytes size = 0;
     StreamId stream = StreamId::kDefault;
