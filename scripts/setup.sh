@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what a fresh Debian machine lacks. Each part does nothing when it is already there.
-# Usage: scripts/setup.sh (system | linters | bazel | python EXTRA [GROUP...])
+# Usage: scripts/setup.sh (system | linters | bazel | browser | uv | mindspore | python EXTRA [GROUP...])
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -15,6 +15,17 @@ apt_install() {
   "${root[@]}" apt-get update -qq
   "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# install_into VENV EXTRA [GROUP...]
+install_into() {
+  local groups=()
+  for group in "${@:3}"; do groups+=(--group "$group"); done
+  .venv/bin/uv pip install -q --python "$1" --compile-bytecode -r pyproject.toml --extra "$2" \
+    --group build "${groups[@]}"
+  # The environments share one build of the core.
+  .venv/bin/uv pip install -q --python "$1" --no-deps --no-build-isolation --reinstall \
+    -Cbuild-dir=build/wheel -e .
 }
 
 case "$1" in
@@ -42,13 +53,21 @@ common --override_repository=rules_cc=/usr/share/bazel/rules/cc
 common --override_repository=rules_java=/usr/share/bazel/rules/java
 RC
     ;;
-  python)
+  browser)
+    apt_install chromium
+    ;;
+  uv)
     [[ -x .venv/bin/uv ]] || { python3 -m venv .venv && .venv/bin/pip install -q uv; }
-    groups=()
-    for group in build "${@:3}"; do groups+=(--group "$group"); done
-    .venv/bin/uv pip install -q --python .venv --compile-bytecode -r pyproject.toml --extra "$2" "${groups[@]}"
-    PATH="$PWD/.venv/bin:$PATH" .venv/bin/uv pip install -q --python .venv --no-deps \
-      --no-build-isolation --reinstall -Cbuild-dir=build/wheel -e .
+    ;;
+  python)
+    scripts/setup.sh uv
+    install_into .venv "${@:2}"
+    ;;
+  mindspore)
+    # It needs NumPy 1, which the other libraries refuse.
+    [[ -d .venv-mindspore ]] || python3 -m venv --without-pip .venv-mindspore
+    .venv/bin/uv pip install -q --python .venv-mindspore pytest
+    install_into .venv-mindspore mindspore
     ;;
   *)
     echo "unknown part: $1" >&2

@@ -73,7 +73,7 @@ def _get_device_index(device: Device, optional: bool = False, allow_cpu: bool = 
 
 
 def init() -> None:
-    session.current()
+    """A card comes up at its first use."""
 
 
 _lazy_init = init

@@ -1,0 +1,88 @@
+"""NVIDIA profiles. They need a process of their own, so one script gathers all the facts."""
+
+import json
+
+import pytest
+from conftest import Shell
+
+MIB = 2**20
+SCRIPT = """
+    import importlib.util, json, torch, transformers
+    from torch import nn
+    from torch.nn.functional import dropout, scaled_dot_product_attention as attention
+
+    def saved_bytes(function):
+        before = torch.cuda.memory_allocated()
+        kept = function()
+        return torch.cuda.memory_allocated() - before
+
+    facts = {"name": torch.cuda.get_device_name(), "capability": torch.cuda.get_device_capability()}
+    facts["npu"] = transformers.utils.is_torch_npu_available()
+    x = torch.empty(1024, 1024, device="cuda", requires_grad=True)
+    facts["allocated"], facts["reserved"] = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    facts["product"] = saved_bytes(lambda: x @ x)
+    facts["dropout"] = saved_bytes(lambda: dropout(x))
+    q = torch.empty(1, 8, 1024, 64, dtype=torch.half, device="cuda", requires_grad=True)
+    mask = torch.ones(1024, 1024, dtype=torch.bool, device="cuda")
+    facts["kernels"] = [type(attention(q, q, q, m).grad_fn).__name__ for m in (None, mask)]
+    x.untyped_storage().resize_(0)
+    facts["exact"] = (torch.arange(3).cuda() * 2).tolist()
+
+    config = transformers.LlamaConfig(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    model = transformers.LlamaForCausalLM(config).cuda()
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler()
+    for tokens in torch.utils.data.DataLoader(torch.randint(99, (4, 16)), 2, pin_memory=True):
+        with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
+            output = torch.compile(model.lm_head)(model.model(tokens.cuda(non_blocking=True))[0])
+        scaler.scale(output.mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    facts["autocast"], facts["state"] = str(output.dtype), len(optimizer.state)
+    facts["generated"] = model.generate(tokens.cuda(), max_new_tokens=4, do_sample=True).shape[1]
+    recurrent = nn.LSTM(8, 8).cuda()
+    recurrent(torch.ones(3, 2, 8, device="cuda"))[0].sum().backward()
+    try:
+        torch.empty(100 * 2**30, dtype=torch.uint8, device="cuda")
+    except torch.cuda.OutOfMemoryError as error:
+        facts["error"] = str(error)
+    print(json.dumps(facts))
+"""
+
+
+@pytest.fixture(scope="module")
+def facts(tmp_path_factory):
+    result = Shell(tmp_path_factory.mktemp("cuda")).run(
+        SCRIPT, "--device", "h100", "--oom", "raise"
+    )
+    assert result.stdout, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_the_card_is_a_gpu_and_no_npu(facts):
+    assert (facts["name"], facts["capability"], facts["npu"]) == (
+        "NVIDIA H100 80GB HBM3",
+        [9, 0],
+        False,
+    )
+
+
+def test_requests_have_no_pad(facts):
+    assert (facts["allocated"], facts["reserved"]) == (4 * MIB, 20 * MIB)
+    assert facts["error"].startswith("CUDA out of memory. Tried to allocate 100.00 GiB")
+
+
+def test_the_first_product_takes_a_cublas_workspace(facts):
+    assert facts["product"] == (4 + 32) * MIB
+
+
+def test_dropout_keeps_a_byte_for_each_element(facts):
+    assert facts["dropout"] == (4 + 1) * MIB
+
+
+def test_a_mask_moves_attention_from_flash_to_memory_efficient(facts):
+    assert "Flash" in facts["kernels"][0] and "Efficient" in facts["kernels"][1]
+
+
+def test_mixed_precision_training_and_generation(facts):
+    assert (facts["autocast"], facts["state"], facts["generated"]) == ("torch.float16", 12, 20)
+    assert facts["exact"] == [0, 2, 4]
