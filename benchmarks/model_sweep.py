@@ -79,9 +79,9 @@ def main() -> None:
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    # Children then inherit the imports.
-    with dryrun.simulate(args.device) as run:
-        language_model_step("gpt2", run.profile.device_type)
+    # Children then inherit the imports. PyTorch allows no fork after a backward pass.
+    with dryrun.simulate(args.device) as run, torch.device(run.profile.device_type):
+        transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1))(torch.tensor([[1]]))
     for family, step, names in (
         ("causal LMs", language_model_step, list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)),
         ("classifiers", classifier_step, torchvision.models.list_models(torchvision.models)),

@@ -144,6 +144,20 @@ void ThroughFunctional(const Operator& op, Stack& stack) {
   stack.emplace_back(out.resize_(result.sizes()).copy_(result));
 }
 
+// The lengths set the shape of the saved probabilities, so the host reads them.
+void CtcLossOfTensorLengths(const Operator& op, Stack& stack) {
+  const c10::FunctionSchema& schema = op.handle.schema();
+  for (const char* name : {"input_lengths", "target_lengths"}) {
+    const size_t first = stack.size() - schema.arguments().size();
+    c10::IValue& lengths = stack[first + schema.argumentIndexWithName(name).value()];
+    const at::Tensor values = lengths.toTensor().to(c10::kCPU, c10::kLong).contiguous();
+    const auto* data = static_cast<const int64_t*>(values.const_data_ptr());
+    lengths = std::vector<int64_t>(data, data + values.numel());
+  }
+  const PlainDispatch plain;
+  FindOperator("aten::" + op.name).callBoxed(stack);
+}
+
 }  // namespace
 
 void InstallDataDependentShapes() {
@@ -155,6 +169,8 @@ void InstallDataDependentShapes() {
   aten.impl("index.Tensor", BoxedKernel(Index));
   aten.impl("masked_select", TORCH_FN(MaskedSelect));
   aten.impl("repeat_interleave.Tensor", BoxedKernel(RepeatInterleave));
+  aten.impl("_ctc_loss.Tensor", BoxedKernel(CtcLossOfTensorLengths));
+  aten.impl("_ctc_loss_backward.Tensor", BoxedKernel(CtcLossOfTensorLengths));
   aten.impl("nonzero.out", BoxedKernel(ThroughFunctional));
   aten.impl("masked_select.out", BoxedKernel(ThroughFunctional));
 }

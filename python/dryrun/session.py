@@ -65,7 +65,11 @@ class Run:
             raise ValueError(f"--transfer moves a script to an NPU, and {options.device} is none")
         self.cluster = Membership(options.cards, options.ranks)
         # Each says whether an exception is a framework's out-of-memory error.
-        self.out_of_memory_tests: list[Callable[[BaseException], bool]] = []
+        self.out_of_memory_tests: list[Callable[[BaseException], bool]] = (
+            _runs[0].out_of_memory_tests if _runs else []
+        )
+        # Each waits for work that a framework does in the background.
+        self.before_report: list[Callable[[], None]] = []
         # Whether the whole run is being traced for an output file.
         self.traced = False
         # Undoes, when the run ends, whatever was changed for it.
@@ -119,6 +123,8 @@ class Run:
         return self._final_report
 
     def _make_report(self, error: BaseException | None) -> bytes:
+        for wait in self.before_report:
+            wait()
         return self.cluster.describe(self.simulator.report(*_outcome(error, self)))
 
     @property

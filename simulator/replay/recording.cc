@@ -131,6 +131,9 @@ absl::Status RewindDevice(const Snapshot& snapshot, Recording& recording) {
       block.set_state(SnapshotBlock::ACTIVE_ALLOCATED);
     }
     if (action == TraceEvent::SEGMENT_FREE || action == TraceEvent::SEGMENT_UNMAP) {
+      // Empty runs left by later maps would hide this one from a search by address.
+      segments.erase(segments.lower_bound(event->address()),
+                     segments.lower_bound(event->address() + event->size()));
       SnapshotSegment& segment = segments[event->address()];
       segment.set_address(event->address());
       segment.set_size(event->size());

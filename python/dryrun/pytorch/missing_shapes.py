@@ -1,5 +1,59 @@
-"""Meta kernels for aten operators that have none in PyTorch, or one that is not a card's."""
+"""Meta kernels for aten operators that have none in PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_libraries: list[torch.library.Library] = []
+
+
+def _like(position: int) -> Callable[..., Tensor]:
+    return lambda *args, **_: args[position].new_empty(args[position].shape)
+
+
+def _householder(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    return matrix.mT.contiguous().mT, matrix.new_empty([*matrix.shape[:-2], min(matrix.shape[-2:])])
+
+
+def _channel_statistics(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return x.new_empty(x.shape[1], dtype=dtype), x.new_empty(x.shape[1], dtype=dtype)
+
+
+def _channel_gradients(_gradient: Tensor, x: Tensor, _mean: Tensor, _scale: Tensor, weight: Any, *wanted: bool) -> Any:
+    sums = _channel_statistics(x) if wanted[0] else (None, None)
+    return (*sums, *(weight.new_empty(weight.shape) if each else None for each in wanted[1:]))
+
+
+_SHAPES: dict[str, Callable[..., Any]] = {
+    "_ctc_loss_backward": _like(1),
+    "_cummax_helper": lambda *_: None,
+    "_cummin_helper": lambda *_: None,
+    "_dirichlet_grad": _like(0),
+    "_logcumsumexp": _like(0),
+    "_masked_softmax": _like(0),
+    "_masked_softmax_backward": _like(0),
+    "_sample_dirichlet": _like(0),
+    "_standard_gamma_grad": _like(0),
+    # SyncBatchNorm's parts.
+    "batch_norm_backward_elemt": _like(1),
+    "batch_norm_backward_reduce": _channel_gradients,
+    "batch_norm_elemt": _like(0),
+    "batch_norm_gather_stats_with_counts": _channel_statistics,
+    "batch_norm_stats": _channel_statistics,
+    "binomial": _like(0),
+    "fractional_max_pool3d_backward": _like(1),
+    "geqrf": _householder,
+    "multi_margin_loss_backward": _like(1),
+    "multilabel_margin_loss_backward": _like(1),
+}
 
 
 def register() -> None:
-    pass
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    for name, shapes in _SHAPES.items():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+            library.impl(name, shapes, "Meta")
