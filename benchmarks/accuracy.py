@@ -44,9 +44,17 @@ def programs(figures: Path, folder: Path) -> str:
     with figures.open(newline="", encoding="utf-8-sig") as file:
         for row in csv.DictReader(file):
             program = str(folder / row["program"])
-            rank = first_rank("run", "--device", row["device"], program, *shlex.split(row["arguments"]))
+            rank = first_rank(
+                "run", "--device", row["device"], program, *shlex.split(row["arguments"])
+            )
             name = f"{row['program']} {row['arguments']}".strip()
-            facts = [f"`{name}`", row["device"], row["counter"].split("_")[1], row["grade"], row["source"]]
+            facts = [
+                f"`{name}`",
+                row["device"],
+                row["counter"].split("_")[1],
+                row["grade"],
+                row["source"],
+            ]
             rows.append(facts + compared(int(row["bytes"]), int(rank[row["counter"]])))
     return table("Program,Card,Peak,Grade,Source,Real bytes,Dry run,Error", rows)
 

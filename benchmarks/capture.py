@@ -38,7 +38,11 @@ with figures.open("a", newline="", encoding="utf-8") as file:
     rows = csv.writer(file)
     if file.tell() == 0:
         rows.writerow(["program", "arguments", "device", "counter", "bytes", "grade", "source"])
-    run = os.path.relpath(program, figures.parent), shlex.join(args.arguments), card.get_device_name()
+    run = (
+        os.path.relpath(program, figures.parent),
+        shlex.join(args.arguments),
+        card.get_device_name(),
+    )
     for counter, size in peaks.items():
         rows.writerow([*run, counter, size, "captured", f"torch {torch.__version__}"])
     snapshot = figures.with_name(f"{figures.stem}-{program.stem}-{file.tell()}.pickle")

@@ -34,10 +34,14 @@ def as_recorded(size):
 
 def test_exact_figures(ground_truth, shell):
     rows = figures(ground_truth, "exact")
-    runs = [(str(ground_truth / "programs" / r["program"]), r["arguments"], r["device"]) for r in rows]
+    runs = [
+        (str(ground_truth / "programs" / r["program"]), r["arguments"], r["device"]) for r in rows
+    ]
     result = shell.python(shell.write(RUN_EACH), json.dumps(runs))
     assert result.status == 0, result.stderr
-    assert [as_recorded(peak) for peak in json.loads(result.stdout)] == [int(r["bytes"]) for r in rows]
+    assert [as_recorded(peak) for peak in json.loads(result.stdout)] == [
+        int(r["bytes"]) for r in rows
+    ]
 
 
 def test_resnet_on_an_npu(ground_truth):
@@ -48,7 +52,9 @@ def test_resnet_on_an_npu(ground_truth):
     rows = figures(ground_truth, "close")
     assert rows
     for row in rows:
-        assert getattr(run.report.ranks[0], row["counter"]) == pytest.approx(int(row["bytes"]), rel=0.005)
+        assert getattr(run.report.ranks[0], row["counter"]) == pytest.approx(
+            int(row["bytes"]), rel=0.005
+        )
 
 
 def test_every_trace_replays_to_its_recorded_addresses(ground_truth):

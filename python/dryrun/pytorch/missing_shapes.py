@@ -22,7 +22,9 @@ def _channel_statistics(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[1], dtype=dtype), x.new_empty(x.shape[1], dtype=dtype)
 
 
-def _channel_gradients(_gradient: Tensor, x: Tensor, _mean: Tensor, _scale: Tensor, weight: Any, *wanted: bool) -> Any:
+def _channel_gradients(
+    _gradient: Tensor, x: Tensor, _mean: Tensor, _scale: Tensor, weight: Any, *wanted: bool
+) -> Any:
     sums = _channel_statistics(x) if wanted[0] else (None, None)
     return (*sums, *(weight.new_empty(weight.shape) if each else None for each in wanted[1:]))
 
