@@ -33,8 +33,8 @@ def read(path: Path) -> Any:
 
 def _parse(fields: Any, path: Path) -> Any:
     version = fields.get("format_version") if isinstance(fields, dict) else None
-    if not isinstance(version, int) or version < 1:
-        raise ValueError("it has no format_version")
+    if not isinstance(version, int | float) or not version >= 1:
+        raise ValueError("it has no format_version that is a number from 1 up")
     if version > _core.REPORT_FORMAT_VERSION:
         raise SetupError(
             f"{path} has report format {version}, and this dryrun reads up to "

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from dryrun.search.strategy import MOST_REJECTIONS_AT_FIRST, Measurement, Strategy
 
 
-def search(values, load, *, fewest=False, accepts=lambda value: True, full=1.0):
-    strategy = Strategy(values, fewest)
+def search(values, load, *, fewest=False, accepts=lambda value: True, full=1.0, hints=()):
+    strategy = Strategy(values, fewest, dict(hints))
     tried = []
     for value in strategy:
         assert value in values and value not in tried
@@ -28,6 +28,16 @@ def test_fewest_cards_are_predicted_from_their_inverse():
     strategy, tried = search(range(1, 1025), lambda cards: 0.2 + 30 / cards, fewest=True)
     assert tried == [1, 4, 38, 37]
     assert (strategy.best, strategy.first_failure) == (38, 37)
+
+
+def test_another_cards_probes_steer_and_never_decide():
+    def load(batch):
+        return (150 + 4 * batch) / 1000
+
+    assert search(range(1, 513), load, hints={1: load(1), 4: load(4)})[1] == [212, 213]
+    assert search(range(1, 513), load, hints={1: 0.5, 2: 0.99})[0].best == 212
+    only_one = search(range(1, 9), lambda cards: cards * 0.9, fewest=True, hints={1: 0.9, 4: 3.6})
+    assert only_one[1] == [1]
 
 
 @settings(derandomize=True, deadline=None, database=None)

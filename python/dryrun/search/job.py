@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import os
 import pickle
 import signal
@@ -99,7 +98,8 @@ def _in_own_process(job: Job, files: dict[str, Outputs]) -> dict[str, Answer]:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         result: object
         try:
-            result = {device: _search(job, device, outputs) for device, outputs in files.items()}
+            earlier: list[Any] = []
+            result = {device: _search(job, device, files[device], earlier) for device in files}
         except SetupError as error:
             result = error
         pickle.dump(result, mailbox)
@@ -119,18 +119,27 @@ def _in_own_process(job: Job, files: dict[str, Outputs]) -> dict[str, Answer]:
     return result
 
 
-def _search(job: Job, device: str, outputs: Outputs) -> Answer:
-    card = session.Run(session.Options(device=device)).profile.name
+def _search(job: Job, device: str, outputs: Outputs, earlier: list[Any]) -> Answer:
+    """`earlier` has other cards' probes, which predict this one's, and gains them."""
+    profile = session.Run(session.Options(device=device)).profile
+    card, capacity = profile.name, _core.parse_bytes(profile.memory)
     print(f"dryrun: probing {job.name} on a virtual {card}", file=sys.stderr)
     record = messages.Search(device=card, name=job.name)
-    strategy = Strategy(job.values, fewest=job.name == CARDS)
+    hints = {each.value: _load(each, capacity, job.options.budget) for each in earlier}
+    strategy = Strategy(job.values, job.name == CARDS, hints)
     results: dict[int, Result] = {}
     for value in strategy:
         started = time.monotonic()
         results[value] = probe(*job.at(device, value), Outputs(), job.share_imports)
         report = results[value].report
         described = record.probes.add(value=value)
-        strategy.record(value, _judge(report, described))
+        _judge(report, described)
+        measurement = None
+        if described.result != described.REJECTED:
+            earlier.append(described)
+            load = _load(described, capacity, job.options.budget)
+            measurement = Measurement(described.result == described.FITS, load)
+        strategy.record(value, measurement)
         seconds = time.monotonic() - started
         label = f"{job.name}={value}"
         print(f"  {label:<14}{seconds:5.1f} s  {_describe(described)}", file=sys.stderr)
@@ -139,6 +148,10 @@ def _search(job: Job, device: str, outputs: Outputs) -> Answer:
     if strategy.best is not None:
         record.best_value = strategy.best
     record.notes.extend(_notes(job, strategy, record))
+    if strategy.first_failure is not None:
+        record.notes.extend(
+            _advice(record, strategy.first_failure, results[strategy.first_failure])
+        )
     shown = strategy.best or strategy.first_failure or next(iter(results))
     if outputs != Outputs():
         probe(*job.at(device, shown), outputs, job.share_imports)
@@ -146,7 +159,7 @@ def _search(job: Job, device: str, outputs: Outputs) -> Answer:
     return Answer(record.SerializeToString(), result.report.SerializeToString(), result.output)
 
 
-def _judge(report: Any, described: Any) -> Measurement | None:
+def _judge(report: Any, described: Any) -> None:
     """A run that fails after the card would have run out of memory counts as not fitting."""
     ran_out = report.outcome == report.DIED_OF_OUT_OF_MEMORY or any(
         not rank.fits for rank in report.ranks
@@ -154,17 +167,22 @@ def _judge(report: Any, described: Any) -> Measurement | None:
     if report.outcome in (report.FAILED, report.INTERRUPTED) and not ran_out:
         described.result = described.REJECTED
         described.error = report.error
-        return None
+        return
     fits = not (ran_out or report.violations)
     described.result = described.FITS if fits else described.DOES_NOT_FIT
     described.error = "; ".join(report.violations)
     rank = messages.RankReport.FromString(_core.worst_rank(report.SerializeToString()))
     for figure in ("peak_allocated", "peak_reserved", "outside_allocator", "capacity"):
         setattr(described, f"{figure}_bytes", getattr(rank, f"{figure}_bytes"))
+
+
+def _load(described: Any, capacity: int, budget: int | str | None) -> float:
     # Reserved memory says little near the limit, where the allocator gives its cache back.
-    load = (rank.peak_allocated_bytes + rank.outside_allocator_bytes) / rank.capacity_bytes
-    budget = max(report.budget_bytes, 1) if report.HasField("budget_bytes") else math.inf
-    return Measurement(fits, max(load, rank.peak_reserved_bytes / budget))
+    load: float = (described.peak_allocated_bytes + described.outside_allocator_bytes) / capacity
+    if budget is not None:
+        size = _core.parse_bytes(budget) if isinstance(budget, str) else budget
+        load = max(load, described.peak_reserved_bytes / max(size, 1))
+    return load
 
 
 def need(described: Any) -> str:
@@ -177,6 +195,18 @@ def _describe(described: Any) -> str:
     verdict = "fits" if described.result == described.FITS else "does not fit"
     text = f"{verdict}: needs {need(described)} of {_core.format_bytes(described.capacity_bytes)}"
     return f"{text}; {described.error}" if described.error else text
+
+
+def _advice(record: Any, value: int, miss: Result) -> list[str]:
+    """A setting under which the nearest miss would fit."""
+    failed = [rank.advice for rank in miss.report.ranks if not rank.fits]
+    cures = [[other.alloc_conf for other in each.alternatives if other.fits] for each in failed]
+    return [
+        f"On {record.device}, a replay of {record.name}={value} fits with "
+        f"{failed[0].variable}={settings}."
+        for settings in (cures[0] if cures and not any(each.partial for each in failed) else ())
+        if all(settings in cure for cure in cures)
+    ][:1]
 
 
 def _notes(job: Job, strategy: Strategy, record: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 MOST_REJECTIONS_IN_A_ROW = 40
 # A program that has accepted nothing so far is probably broken.
@@ -23,8 +23,12 @@ class Measurement:
 class Strategy:
     """Iterate for values to try, and `record` each one's result before taking the next."""
 
-    def __init__(self, values: Sequence[int], fewest: bool) -> None:
-        """`values` ascend. With `fewest`, it is the high ones that fit."""
+    def __init__(self, values: Sequence[int], fewest: bool, hints: Mapping[int, float]) -> None:
+        """`values` ascend. With `fewest`, it is the high ones that fit.
+
+        `hints` are expected loads. They steer the search and decide nothing.
+        """
+        self._hints = hints
         self._values = values
         self._fewest = fewest
         # None for a value that the program rejected.
@@ -77,7 +81,10 @@ class Strategy:
 
     def _predict(self, measured: dict[int, Measurement]) -> float:
         """Where the load reaches the card's limit, if it is linear in a size or in 1 / cards."""
-        if len(measured) < 2:
+        loads = {**self._hints, **{value: result.load for value, result in measured.items()}}
+        # Communication can make one card the only count that fits.
+        one_may_do = self._fewest and not measured and loads.get(self._values[0], 0) <= 1
+        if len(loads) < 2 or one_may_do:
             return 4 * max(measured, default=0)
         ends = [measured[value] for value in (self._below, self._above) if value in measured]
         middle = math.sqrt(max(self._below, 1) * self._above)
@@ -87,12 +94,12 @@ class Strategy:
         failed = min((end.load for end in ends if not end.fits), default=math.inf)
         if failed <= target:
             target = max(failed - _FRAGMENTATION, sum(end.load for end in ends) / 2)
-        first, second = sorted(measured, key=lambda value: abs(measured[value].load - target))[:2]
+        first, second = sorted(loads, key=lambda value: abs(loads[value] - target))[:2]
         x0, x1 = (1 / value if self._fewest else value for value in (first, second))
-        slope = (measured[second].load - measured[first].load) / (x1 - x0)
+        slope = (loads[second] - loads[first]) / (x1 - x0)
         if slope <= 0:
             return middle if len(ends) == 2 else math.inf
-        limit = x0 + (target - measured[first].load) / slope
+        limit = x0 + (target - loads[first]) / slope
         if not self._fewest:
             return limit
         return math.ceil(1 / limit) if limit > 0 else math.inf

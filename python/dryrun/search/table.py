@@ -27,6 +27,8 @@ def _row(search: Any, report: bytes) -> list[str]:
         limit = f"{search.name}={miss.value} does not fit: it needs {job.need(miss)}"
     elif any(sign * probe.value > sign * search.best_value for probe in search.probes):
         limit = "the program rejects the rest"
+    elif search.name == job.CARDS and search.best_value == 1:
+        limit = "-"
     else:
         limit = "the end of the range"
     if not search.HasField("best_value"):
