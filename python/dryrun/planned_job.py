@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from dryrun import session
 from dryrun.commands.plan import NOTE
 from dryrun.errors import SetupError
+from dryrun.pytorch import native
 
 _STEPS = 3
 _USUAL_LENGTH = 2048
@@ -107,6 +110,10 @@ def _split_tensors(model: Any, device: Any, cards: int) -> None:
     parallelize_module(model.get_decoder(), mesh, plan)
 
 
+def _local(tensor: Any) -> Any:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def _build(recipe: SimpleNamespace, config: Any, device: Any, cards: int) -> Any:
     dtype = getattr(torch, _DTYPES.get(recipe.dtype, recipe.dtype))
     # As large jobs do, so that no card ever holds the whole model.
@@ -130,21 +137,40 @@ def _build(recipe: SimpleNamespace, config: Any, device: Any, cards: int) -> Any
     # In place, so that tied weights stay one tensor.
     for tensor in (*model.parameters(), *model.buffers()):
         placed = torch.empty_like(tensor, device=device)
+        native.module.tag_parameter(_local(placed))
         if isinstance(tensor, torch.nn.Parameter):
             placed = torch.nn.Parameter(placed, tensor.requires_grad)
         torch.utils.swap_tensors(tensor, placed)
     return model, dtype
 
 
+def _adamw_on_shards(weights: list[Any]) -> Callable[[], None]:
+    """The same kernels as AdamW on DTensors, whose dispatch is quadratic in their number."""
+
+    shards = [_local(weight) for weight in weights]
+    optimizer = torch.optim.AdamW(shards)
+
+    def step() -> None:
+        for shard, weight in zip(shards, weights, strict=True):
+            shard.grad = _local(weight.grad)
+        optimizer.step()
+        for tensor in (*shards, *weights):
+            tensor.grad = None
+
+    return step
+
+
 def _train(model: Any, tokens: torch.Tensor, autocast_to: torch.dtype | None) -> None:
     model.train()
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    step = None
     for _ in range(_STEPS):
         with torch.autocast(tokens.device.type, autocast_to, enabled=autocast_to is not None):
             loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        # FSDP settles its shards in the first forward pass.
+        step = step or _adamw_on_shards(weights)
+        step()
 
 
 @torch.no_grad()

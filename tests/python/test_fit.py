@@ -69,17 +69,22 @@ def test_fewest_cards_skips_counts_that_the_script_rejects(shell):
             raise SystemExit(f"{{cards}} cards do not divide 12 heads")
         device, hold = "cuda", {HOLD}
         shard = hold(120 // cards)
+        dist.all_reduce(shard)
         """
     )
     result = shell.dryrun(
         *("fit", "--vary", "cards=1..12", "--device", "h100", "--budget", "25g"),
-        *("--json", "fit.json", script),
+        *("--json", "fit.json", "--html", "fit.html", "--trace", "trace.json", script),
     )
     assert result.status == 0, result.stderr
     report = json.loads((shell.folder / "fit.json").read_text())
     assert (report["best_value"], report["cards"]) == (6, 6)
     tried = probes(report["searches"][0])
     assert (tried[4], tried[5], tried[6]) == ("DOES_NOT_FIT", "REJECTED", "FITS")
+    # The page and the trace come from a rank's own process.
+    assert 'id="timeline"' in (shell.folder / "fit.html").read_text()
+    events = json.loads((shell.folder / "trace.json").read_text())["traceEvents"]
+    assert "all_reduce" in [event["name"] for event in events]
 
 
 @pytest.mark.parametrize(

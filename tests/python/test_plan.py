@@ -49,9 +49,10 @@ def close_to(size):
     ("options", "cards", "bytes_each"),
     [([], 1, 2), (["--mixed-precision", "--checkpointing"], 1, 4), (["--dtype", "fp32"], 4, 1)],
 )
-def test_training_holds_weights_gradients_and_two_moments(planned, options, cards, bytes_each):
+def test_training_holds_weights_and_two_moments(planned, options, cards, bytes_each):
     report = planned(LLAMA, *options, cards=cards)
     assert report.steps == 3
+    assert report.ranks[0].peak.parameter_bytes == close_to(bytes_each * PARAMETERS)
     assert report.ranks[0].peak.optimizer_state_bytes == close_to(2 * bytes_each * PARAMETERS)
 
 
@@ -70,9 +71,7 @@ def test_tied_weights_count_once(planned):
 
 def test_tensor_parallelism_splits_the_layers_over_counts_that_divide_the_heads(planned):
     report = planned(LLAMA, "--mode", "inference", cards=4)
-    weights = 2 * (2 * EMBEDDING + LAYERS / 4)
-    # Beside them are 64 tokens' activations, and attention's 66 MiB of workspace.
-    assert 0 < report.ranks[0].peak_allocated_bytes - weights < 100 * 2**20
+    assert report.ranks[0].peak.parameter_bytes == close_to(2 * (2 * EMBEDDING + LAYERS / 4))
     with pytest.raises(ValueError, match="8 cards do not divide the 4 key-value heads"):
         planned(LLAMA, "--mode", "inference", cards=8)
 
