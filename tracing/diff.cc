@@ -56,8 +56,8 @@ void AppendModules(const Peak& before, const Peak& after, std::string& table) {
       changed.emplace_back(&*then, &now);
     }
   }
-  std::ranges::stable_sort(changed, std::greater(), [](const auto& pair) {
-    return std::abs(pair.second->bytes() - pair.first->bytes());
+  std::ranges::sort(changed, {}, [](const auto& pair) {
+    return std::pair(-std::abs(pair.second->bytes() - pair.first->bytes()), pair.first->name());
   });
   changed.resize(std::min(changed.size(), kModulesShown));
   for (const auto& [then, now] : changed) {

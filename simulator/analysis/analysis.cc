@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 #include <string>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -108,12 +109,9 @@ void Analysis::Advise(std::optional<Bytes> budget, RankReport& rank) const {
     alternative.set_peak_reserved_bytes(result.peak_reserved);
     alternative.set_saved_bytes(baseline.peak_reserved - result.peak_reserved);
   }
-  std::stable_sort(advice.mutable_alternatives()->pointer_begin(),
-                   advice.mutable_alternatives()->pointer_end(),
-                   [](const Alternative* left, const Alternative* right) {
-                     return std::pair(left->fits(), left->saved_bytes()) >
-                            std::pair(right->fits(), right->saved_bytes());
-                   });
+  std::ranges::sort(*advice.mutable_alternatives(), {}, [](const Alternative& alternative) {
+    return std::tuple(!alternative.fits(), -alternative.saved_bytes(), alternative.alloc_conf());
+  });
 }
 
 }  // namespace dryrun

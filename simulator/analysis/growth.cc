@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "absl/container/btree_map.h"
 #include "tracing/report.pb.h"
@@ -53,10 +54,9 @@ void GrowthDetector::Describe(RankReport& rank) const {
                                (trend.at_last_step.bytes - trend.at_start.bytes) /
                                    (trend.last_rise - trend.first_step));
   }
-  std::stable_sort(rank.mutable_growth()->pointer_begin(), rank.mutable_growth()->pointer_end(),
-                   [](const Growth* left, const Growth* right) {
-                     return left->bytes_per_step() > right->bytes_per_step();
-                   });
+  std::ranges::sort(*rank.mutable_growth(), {}, [](const Growth& growth) {
+    return std::pair(-growth.bytes_per_step(), growth.location());
+  });
 }
 
 }  // namespace dryrun
