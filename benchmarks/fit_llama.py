@@ -34,5 +34,6 @@ for length in (2048, 128):
     print(
         f"{length} tokens: batch {best} from {len(found['searches'][0]['probes'])} probes in "
         f"{seconds:.1f} s (target {TARGET_SECONDS}; {cpu_seconds:.1f} s of CPU), "
-        f"{seconds / plain_seconds:.1f} times one run; separate runs {'agree' if agrees else 'DISAGREE'}"
+        f"{seconds / plain_seconds:.1f} times one run; "
+        f"separate runs {'agree' if agrees else 'DISAGREE'}"
     )

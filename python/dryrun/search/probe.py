@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dryrun import messages, report_file, runner, session
+from dryrun import _core, messages, report_file, runner, session
 from dryrun.errors import SetupError
 from dryrun.outputs import Outputs
 from dryrun.search import imports, processes
@@ -69,7 +69,12 @@ def probe(
             raise SetupError(refusal.read_text())
         if report.exists():
             return Result(report_file.read(report), _end_of(output))
-        lost = messages.Report(outcome="FAILED", error="its process ended without a report")
+        lost = messages.Report(
+            format_version=_core.REPORT_FORMAT_VERSION,
+            device=options.device,
+            outcome="FAILED",
+            error="its process ended without a report",
+        )
         return Result(lost, _end_of(output))
 
 
