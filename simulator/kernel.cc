@@ -29,6 +29,15 @@ bool Applies(const WorkspaceRule& rule, const Operation& operation) {
        operation.inputs[0].element_bytes != rule.only_element_bytes())) {
     return false;
   }
+  if (rule.only_grouped_heads_size() == 2) {
+    const auto heads = [&](int position) {
+      const auto index = static_cast<size_t>(rule.only_grouped_heads(position));
+      const bool is_attention =
+          index < operation.inputs.size() && operation.inputs[index].shape.size() == 4;
+      return is_attention ? operation.inputs[index].shape[1] : 0;
+    };
+    if (heads(0) == heads(1)) return false;
+  }
   return std::ranges::all_of(operation.inputs, [&rule](const TensorSpec& input) {
     const size_t rank = input.shape.size();
     return rank < 2 ||
@@ -52,9 +61,13 @@ void SizeWorkspace(const Profile& profile, Kernel& kernel) {
     kernel.workspace = rule.fixed_bytes();
     for (const WorkspaceTerm& term : rule.term()) kernel.workspace += TermBytes(term, operation);
   }
-  if (!profile.copies_strided_inputs() || Lists(profile.strided_operator(), operation.name)) return;
-  for (const TensorSpec& input : operation.inputs) {
-    if (input.contiguous) continue;
+  const bool copies = profile.copies_strided_inputs()
+                          ? !Lists(profile.strided_operator(), operation.name)
+                          : Lists(profile.copying_operator(), operation.name);
+  for (size_t i = 0; i < operation.inputs.size(); ++i) {
+    const TensorSpec& input = operation.inputs[i];
+    const bool is_factor = kernel.uses_blas && i + 2 >= operation.inputs.size();
+    if (is_factor ? input.matrix_layout : !copies || input.contiguous) continue;
     kernel.workspace += RoundUp(input.bytes() + profile.allocator().request_pad_bytes(), 512);
   }
 }

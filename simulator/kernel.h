@@ -21,6 +21,8 @@ struct TensorSpec {
   int element_bytes = 0;
   bool contiguous = true;
   Format format = Format::kND;
+  // Its last two dimensions are a row- or column-major matrix, as BLAS can read it.
+  bool matrix_layout = true;
 
   int64_t elements() const { return element_bytes == 0 ? 0 : ElementCount(shape); }
   Bytes bytes() const { return elements() * element_bytes; }

@@ -43,6 +43,8 @@ absl::string_view TrailingOperand(absl::string_view text) {
 }  // namespace
 
 std::string SuggestMock(absl::string_view source_line, absl::string_view value) {
+  // A description, such as <[2, 3] values>, is no code.
+  if (absl::StartsWith(value, "<")) value = "<your value>";
   for (const absl::string_view method :
        {".item", ".tolist", ".numpy", ".asnumpy", ".cpu", ".nonzero"}) {
     const size_t call = source_line.find(absl::StrCat(method, "()"));

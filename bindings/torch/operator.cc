@@ -70,6 +70,15 @@ bool NeedsOwnKernel(const c10::OperatorHandle& handle) {
           (absl::StartsWith(name, "_foreach_") || GetSimulator().card().RunsAsOneKernel(name)));
 }
 
+bool HasMatrixLayout(const at::Tensor& tensor) {
+  if (tensor.dim() < 2) return true;
+  const auto runs_along = [&tensor](int64_t inner, int64_t outer) {
+    return (tensor.stride(inner) == 1 || tensor.size(inner) == 1) &&
+           (tensor.stride(outer) >= tensor.size(inner) || tensor.size(outer) == 1);
+  };
+  return runs_along(-1, -2) || runs_along(-2, -1);
+}
+
 c10::IValue MakeResult(const Plan::Result& result, const Context& context, Call& call) {
   if (result.argument >= 0) return call.arguments[result.argument];
   if (!result.has_tensors) return result.constant;
@@ -127,7 +136,8 @@ TensorSpec SpecOf(const at::Tensor& tensor) {
           .dtype = std::string(c10::getDtypeNames(tensor.scalar_type()).first),
           .element_bytes = static_cast<int>(tensor.element_size()),
           .contiguous = tensor.is_contiguous(),
-          .format = FormatOf(tensor)};
+          .format = FormatOf(tensor),
+          .matrix_layout = HasMatrixLayout(tensor)};
 }
 
 void LaunchUnplanned(const std::string& name, at::TensorList inputs, at::TensorList outputs) {

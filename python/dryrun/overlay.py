@@ -180,6 +180,14 @@ class Overlay:
             os.lstat(origin)
             os.link(origin, self.divert_write(target), follow_symlinks=False)
 
+    def move(self, source: str, target: str) -> None:
+        if os.path.isfile(source) and not (self.holds(source) or self.predates_run(source)):
+            # The run made it, as a step towards `target`, and it must not stay behind.
+            shutil.move(source, self.divert_write(target))
+        else:
+            self.copy(source, target)
+            self.remove(source)
+
     def remove_empty_save_folders(self) -> None:
         """An empty checkpoint folder would be the newest one that a later real run finds."""
         for folder in sorted(self._made_folders, reverse=True):

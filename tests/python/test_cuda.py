@@ -16,6 +16,11 @@ SCRIPT = """
         kept = function()
         return torch.cuda.memory_allocated() - before
 
+    def extra_peak(function):
+        torch.cuda.reset_peak_memory_stats()
+        function()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
     facts = {"name": torch.cuda.get_device_name(), "capability": torch.cuda.get_device_capability()}
     facts["npu"] = transformers.utils.is_torch_npu_available()
     x = torch.empty(1024, 1024, device="cuda", requires_grad=True)
@@ -25,6 +30,9 @@ SCRIPT = """
     q = torch.empty(1, 8, 1024, 64, dtype=torch.half, device="cuda", requires_grad=True)
     mask = torch.ones(1024, 1024, dtype=torch.bool, device="cuda")
     facts["kernels"] = [type(attention(q, q, q, m).grad_fn).__name__ for m in (None, mask)]
+    odds = x.softmax(1)
+    facts["softmax"] = extra_peak(lambda: torch.autograd.grad(odds, x, odds))
+    facts["strided"] = [extra_peak(lambda: x @ right) for right in (x.T, x[:1].expand_as(x))]
     x.untyped_storage().resize_(0)
     facts["exact"] = (torch.arange(3).cuda() * 2).tolist()
 
@@ -73,6 +81,11 @@ def test_requests_have_no_pad(facts):
 
 def test_the_first_product_takes_a_cublas_workspace(facts):
     assert facts["product"] == (4 + 32) * MIB
+
+
+def test_temporaries_of_pytorchs_own_kernels(facts):
+    assert facts["softmax"] == 2 * 4 * MIB
+    assert facts["strided"] == [4 * MIB, 2 * 4 * MIB]
 
 
 def test_dropout_keeps_a_byte_for_each_element(facts):

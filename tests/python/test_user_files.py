@@ -4,6 +4,7 @@ import copy
 import os
 import resource
 import socket
+import time
 
 import pytest
 import torch
@@ -74,6 +75,16 @@ def test_saves_are_diverted_and_load_back(folder, save, path, exists):
         assert loaded["large"].shape == (2**22,) and loaded["large"].is_npu
     assert contents(folder) == before
     assert run.report.diverted
+
+
+def test_replacing_a_real_file_leaves_no_temporary_behind(folder):
+    (folder / "state.json").write_text("real")
+    with dryrun.simulate():
+        time.sleep(0.02)  # File times lag.
+        (folder / "state.tmp").write_text("made up")
+        (folder / "state.tmp").replace("state.json")
+        assert contents(folder) == {folder / "state.json": b"made up"}
+    assert contents(folder) == {folder / "state.json": b"real"}
 
 
 def small_llama():

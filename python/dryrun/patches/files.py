@@ -169,8 +169,7 @@ class _FileFunctions:
         if not any(self.protects(each) or overlay.predates_run(each) for each in (path, new)):
             original(given, target, **kwargs)
         elif new != path:
-            overlay.copy(path, new)
-            overlay.remove(path)
+            overlay.move(path, new)
 
     def copyfile(
         self, original: _Function, path: str, given: Any, target: Any, **kwargs: Any
@@ -236,7 +235,8 @@ def protect(patcher: Patcher) -> Overlay:
                 args = (*args, kwargs.pop("dst"))
             with overlay.bypassed():
                 path = _canonical(args[0], follow and kwargs.get("follow_symlinks", True))
-                if path.startswith((scratch, *_NEVER_DIVERTED)) and first != "src":
+                is_ours = path.startswith((scratch, *_NEVER_DIVERTED)) and first != "src"
+                if is_ours or "/__pycache__/" in path:
                     return original(*args, **kwargs)
                 return method(original, path, *args, **kwargs)
 
