@@ -30,7 +30,8 @@ std::string RenderStandIns(const Report& report) {
 std::string RenderTraffic(const RankReport& rank) {
   std::string text;
   if (rank.offloaded_host_bytes() > 0) {
-    absl::StrAppendFormat(&text, "\nOffloaded state needs %s of host memory for this rank\n",
+    absl::StrAppendFormat(&text,
+                          "\nState moved off the card needs %s of host memory for this rank\n",
                           FormatBytes(rank.offloaded_host_bytes()));
   }
   for (const GroupTraffic& group : rank.groups()) {

@@ -54,7 +54,7 @@ struct Membership {
   int cards;
 };
 
-// `received` must hold this rank's own contribution.
+// `received` must hold this rank's own contribution, or for an all-reduce at least one.
 void Deliver(const Exchange& exchange, const Contributions& received, const Membership& group);
 
 // While on, this thread's ranks are known to agree, so a stand-in's value is as good as the true

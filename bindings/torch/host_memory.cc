@@ -7,6 +7,7 @@
 #include "bindings/torch/contents.h"
 #include "bindings/torch/host_pages.h"
 #include "bindings/torch/install.h"
+#include "bindings/torch/offload.h"
 #include "bindings/torch/operator.h"
 
 namespace dryrun::pytorch {
@@ -103,6 +104,7 @@ bool CopyPattern(const at::Tensor& to, const at::Tensor& from, HostRegion& regio
 }
 
 void Intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
+  if (RunOffloaded(handle, *stack)) return;
   keys =
       keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   const size_t count = handle.schema().arguments().size();

@@ -57,6 +57,8 @@ struct HostRegion {
   // Whether Cover was called.
   bool covered = false;
   std::shared_ptr<const Pattern> pattern;
+  // Set while it counts as offloaded state. See offload.h.
+  std::shared_ptr<void> offloaded;
 };
 
 // Gives large host storages a HostRegion from now on.

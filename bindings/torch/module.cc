@@ -36,6 +36,10 @@ void Install(bool cuda) {
 // Returns the tensor's scope, so that its gradient and optimizer state can share it.
 ScopeId Tag(py::handle object, Category category, ScopeId scope) {
   if (!THPVariable_Check(object.ptr())) return scope;
+  // A DTensor's memory is its shard's.
+  if (!THPVariable_CheckExact(object.ptr()) && py::hasattr(object, "_local_tensor")) {
+    return Tag(object.attr("_local_tensor"), category, scope);
+  }
   const Buffer* buffer = BufferOf(THPVariable_Unpack(object.ptr()));
   if (buffer == nullptr) return scope;
   buffer->simulator->Tag(buffer->allocation, category, scope);

@@ -6,9 +6,11 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "bindings/torch/contents.h"
 #include "bindings/torch/exchange.h"
+#include "bindings/torch/offload.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -43,6 +45,22 @@ Reduction ReductionOf(const c10d::ReduceOp& op) {
   return static_cast<Reduction>(std::min<int>(op.op_, static_cast<int>(Reduction::kOther)));
 }
 
+// Only the shards count as parameters.
+void TagGatheredCopies(const Tensors& outputs) {
+  for (const at::Tensor& output : outputs) {
+    const Buffer* buffer = BufferOf(output);
+    if (buffer != nullptr && !buffer->allocation->tagged) {
+      buffer->simulator->Tag(buffer->allocation, Category::kTemporary);
+    }
+  }
+}
+
+// DistributedDataParallel warns of a device that has no timer.
+class NoTimer final : public c10d::Timer {
+ public:
+  std::optional<int64_t> measureDifference(Event /*start*/, Event /*end*/) override { return {}; }
+};
+
 struct Group {
   Communicator communicator;
   int cards;
@@ -73,6 +91,9 @@ class VirtualWork final : public c10d::Work {
         group_->communicator.Issue(call, context, part.Allocations());
     Check(transfer.status());
     part.transfer = *transfer;
+    if (exchange.kind == Collective::kAllGather && IsFromShardingLibrary(context.site.stack)) {
+      TagGatheredCopies(exchange.outputs);
+    }
     if (transfer->protection == Protection::kHoldUntilWait) part.held = std::move(used);
     const Tensors& results = exchange.outputs.empty() ? exchange.inputs : exchange.outputs;
     results_.insert(results_.end(), results.begin(), results.end());
@@ -183,7 +204,10 @@ class VirtualWork final : public c10d::Work {
         received.values[rank] = {static_cast<Knowledge>(knowledge), std::move(data), pieces};
       }
     }
-    received.values[own_rank] = std::move(part.own);
+    // The others settled a reduction before this rank joined, and all must have the same result.
+    const bool is_late = part.exchange.kind == Collective::kAllReduce && !received.values.empty() &&
+                         !received.values.contains(own_rank);
+    if (!is_late) received.values[own_rank] = std::move(part.own);
     Deliver(part.exchange, received, group);
   }
 
@@ -550,6 +574,27 @@ void BindProcessGroup(py::module_& module) {
       // A rank that takes no part in a split has nothing to tell the others.
       .def("perform_nocolor_split", [](const VirtualBackend& /*self*/, py::handle /*device*/) {});
   module.def("set_ranks_agree", SetRanksAgree);
+  module.def("install_reducer_timer", [] {
+    static std::once_flag once;
+    std::call_once(once, [] {
+      c10d::TimerRegistry()->Register(
+          GetBackend().type, [](c10::Device /*device*/) { return std::make_unique<NoTimer>(); },
+          c10::REGISTRY_PREFERRED);
+    });
+  });
+
+  module.def("start_offloading", StartOffloading);
+  module.def("stop_offloading", StopOffloading);
+  module.def("offload", Offload);
+  py::enum_<Category>(module, "Category")
+      .value("PARAMETER", Category::kParameter)
+      .value("GRADIENT", Category::kGradient)
+      .value("OPTIMIZER_STATE", Category::kOptimizerState)
+      .value("TEMPORARY", Category::kTemporary);
+  module.def("tag", [](const at::Tensor& tensor, Category category) {
+    if (const Buffer* buffer = BufferOf(tensor))
+      buffer->simulator->Tag(buffer->allocation, category);
+  });
 }
 
 }  // namespace dryrun::pytorch

@@ -26,6 +26,10 @@ class Membership:
     def is_supervised(self) -> bool:
         return isinstance(self.peers, SupervisedPeers)
 
+    def worlds_made(self) -> int:
+        """The same on all ranks, whatever other groups each belongs to."""
+        return sum(count for key, count in self.groups_made.items() if key.endswith("/world"))
+
     def variables(self, cards_per_node: int) -> dict[str, str]:
         rank, cards = self.peers.rank, self.cards
         node, local_rank = divmod(rank, cards_per_node)

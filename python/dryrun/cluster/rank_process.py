@@ -65,8 +65,12 @@ def _leave_supervisor(silent: bool) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
+    if torch := sys.modules.get("torch"):
+        # OpenMP's threads do not survive a fork, and it would wait for them for ever.
+        torch.set_num_threads(1)
     if silent:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
+        os.dup2(sys.stdout.fileno(), 1)
     # torchrun runs Python unbuffered. Whole lines keep the ranks' output apart.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(line_buffering=True, write_through=False)

@@ -72,8 +72,8 @@ class _Supervisor:
         self._deadline: float | None = None
 
     def run_to_end(self) -> bytes:
-        for rank in self._chosen:
-            self._start(rank, reported=True)
+        for number in self._chosen:
+            self._start(number, reported=True)
         while self._running:
             connections = [rank.connection for rank in self._running.values()]
             multiprocessing.connection.wait([c for c in connections if not c.closed], _POLL_SECONDS)
@@ -227,6 +227,6 @@ class _Supervisor:
         if left_out := sorted(self._left_out - set(self._ranks)):
             notes.append(
                 f"Warning: ranks {_core.format_ranks(left_out)} seem to differ from the others but "
-                "were not simulated, because too many do or it showed too late. Name them in --ranks."
+                "were not simulated, because too many do or it showed too late. Use --ranks."
             )
         return notes

@@ -19,6 +19,8 @@ _Function = Callable[..., Any]
 _SAVERS = (
     "accelerate.accelerator:Accelerator.save_model",
     "accelerate.accelerator:Accelerator.save_state",
+    "deepspeed.runtime.engine:DeepSpeedEngine.save_16bit_model",
+    "deepspeed.runtime.engine:DeepSpeedEngine.save_checkpoint",
     "diffusers.configuration_utils:ConfigMixin.save_config",
     "diffusers.models.modeling_utils:ModelMixin.save_pretrained",
     "diffusers.pipelines.pipeline_utils:DiffusionPipeline.save_pretrained",

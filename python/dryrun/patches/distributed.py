@@ -1,5 +1,6 @@
 """Gives torch.distributed virtual backends, and a rendezvous that waits for no absent rank."""
 
+import datetime
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,21 +10,28 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from dryrun import session
+from dryrun import _core, session
 from dryrun.cluster.channel import Channel, Group
 from dryrun.cluster.peers import Peers, StorePeers
 from dryrun.errors import SetupError
-from dryrun.patches import transfer
+from dryrun.patches import deepspeed, sharding, transfer
 from dryrun.patches.patcher import Patcher
 from dryrun.pytorch import native
 
 _Function = Callable[..., Any]
 
+# A program that uses the store itself may wait there for a rank that is not simulated.
+_STORE_TIMEOUT = datetime.timedelta(seconds=60)
 # These only check that all ranks run the same model, which ranks that are stood for do.
 _AGREEMENT_CHECKS = (
     "torch.distributed.fsdp._exec_order_utils:_ExecOrderData._check_order",
     "torch.distributed.utils:_verify_param_shape_across_processes",
 )
+
+# Object collectives and DDP read sizes and pickles that the program cannot choose.
+_core.add_quiet_frame("/torch/distributed/distributed_c10d.py", "")
+_core.add_quiet_frame("/torch/distributed/utils.py", "_verify_param_shape_across_processes")
+_core.add_quiet_frame("/torch/nn/parallel/distributed.py", "_pre_forward")
 
 
 def apply(patcher: Patcher) -> None:
@@ -31,9 +39,13 @@ def apply(patcher: Patcher) -> None:
         return
     on_npu = patcher.run.profile.device_type == "npu"
     _keep_registry(patcher)
+    native.module.install_reducer_timer()
+    sharding.apply(patcher)
+    deepspeed.apply(patcher)
     if on_npu:
         dist.Backend.register_backend("hccl", _creator("hccl"), extended_api=True, devices=["npu"])
         patcher.set(dist, "is_hccl_available", lambda: True)
+        patcher.wrap_on_import("torch.distributed.device_mesh:DeviceMesh.__init__", _make_npu_mesh)
         for owner in (dist, c10d):
             patcher.wrap(
                 owner, "is_nccl_available", lambda _: transfer.is_applied(session.current())
@@ -84,7 +96,7 @@ def _creator(backend: str) -> _Function:
                 Channel(run.cluster.peers, group, make),
             )
 
-        key = f"{backend}/{given.group_id}/{ranks[0]}"
+        key = f"{backend}/world" if is_world else f"{backend}/{given.group_id}/{ranks[0]}"
         run.cluster.groups_made[key] += 1
         described = getattr(given, "group_desc", "undefined")
         name = "world" if is_world else given.group_id if described == "undefined" else described
@@ -102,6 +114,8 @@ def _join(run: session.Run, rank: int, cards: int, store: Any) -> None:
             f"the program asks to be rank {rank} of {cards}, and --cards makes it rank "
             f"{run.cluster.peers.rank} of {run.cluster.cards}; it must read RANK and WORLD_SIZE"
         )
+    else:
+        store.set_timeout(_STORE_TIMEOUT)
 
 
 def _make_group(
@@ -118,7 +132,7 @@ def _make_group(
     if run.profile.device_type == "npu" and "nccl" in backend:
         if not transfer.is_applied(run):
             raise RuntimeError(
-                "Distributed package doesn't have NCCL built in: use the hccl backend, or --transfer"
+                "Distributed package doesn't have NCCL built in: use hccl, or --transfer"
             )
         backend = backend.replace("nccl", "hccl").replace("cuda:", "npu:")
     if not hasattr(dist.Backend, "_ensure_backend_registered") and (
@@ -138,7 +152,17 @@ def _rendezvous(
     if run.options.cards is None and cards > 1:
         # Someone else has started the other ranks.
         return original(url, rank, world_size, **kwargs)
-    return iter([(dist.HashStore(), int(asked["rank"]) if rank == -1 else rank, cards)])
+    path = run.scratch / f"store-{run.cluster.worlds_made()}"
+    store = dist.FileStore(str(path)) if run.cluster.is_supervised else dist.HashStore()
+    return iter([(store, int(asked["rank"]) if rank == -1 else rank, cards)])
+
+
+def _make_npu_mesh(original: _Function, /, *args: Any, **kwargs: Any) -> None:
+    """DTensor is slow to import, and none exists before a mesh does."""
+    from dryrun.pytorch import dtensor_rules
+
+    dtensor_rules.register()
+    original(*args, **kwargs)
 
 
 def _wait_in_store(original: _Function, /, *args: Any, **kwargs: Any) -> None:

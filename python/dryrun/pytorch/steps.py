@@ -1,8 +1,10 @@
 """Follows optimizers, to count training steps and to tell their state from other memory."""
 
+import contextlib
+import contextvars
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,11 +18,25 @@ from dryrun.pytorch import native
 from dryrun.step_count import count_step
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_in_larger_step = contextvars.ContextVar("in_larger_step", default=False)
 
 
 def watch_optimizers(run: session.Run) -> None:
     run.cleanup.callback(register_optimizer_step_pre_hook(_before_step).remove)
     run.cleanup.callback(register_optimizer_step_post_hook(_after_step).remove)
+
+
+@contextlib.contextmanager
+def one_step(owner: object) -> Iterator[None]:
+    """Counts as one step of `owner`, however many optimizers it steps inside."""
+    native.module.set_in_optimizer(True)
+    token = _in_larger_step.set(True)
+    try:
+        yield
+    finally:
+        _in_larger_step.reset(token)
+        native.module.set_in_optimizer(False)
+    count_step(owner)
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
@@ -36,7 +52,7 @@ def _after_step(optimizer: Any, _args: tuple[Any, ...], _kwargs: dict[str, Any])
     if torch.compiler.is_compiling():
         return
     _tag(optimizer)
-    if not _is_inside_another_step():
+    if not (_in_larger_step.get() or _is_inside_another_step()):
         native.module.set_in_optimizer(False)
         count_step(optimizer)
 

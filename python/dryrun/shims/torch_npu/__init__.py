@@ -47,7 +47,7 @@ npu_apply_adam_w = _taking_out("npu_apply_adam_w")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("contrib", "profiler"):
+    if name in ("_C", "contrib", "distributed", "profiler"):
         return importlib.import_module(f"{__name__}.{name}")
     if not name.startswith("__") and hasattr(torch.ops.npu, name):
         return getattr(torch.ops.npu, name)

@@ -1,0 +1,67 @@
+"""torchtitan's own Llama-3-8B job on virtual H100s, beside the memory that its authors published.
+
+It needs torchtitan 0.1.0, the oldest release that ships its trainer. The settings are those of its
+llama3_8b.toml, with the published local batch of 2. Llama's tokenizer and C4 are replaced by local
+files: only the vocabulary's size and the sequence length reach the card.
+"""
+
+import base64
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# benchmarks/llama3_h100_202412_torchtitan.md in pytorch/torchtitan, tables 1 and 3.
+PUBLISHED_GIB = {8: 82.4, 128: 67.0}
+ORDINARY_TOKENS = 128_000
+SETTINGS = """
+    --model.name llama3 --model.flavor 8B --model.tokenizer_path tokenizer.model
+    --training.dataset c4_test --training.dataset_path text --training.seq_len 8192
+    --training.local_batch_size 2 --training.steps 10 --lr_scheduler.warmup_steps 2
+    --activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option op
+"""
+# The published cards had 96 GB. On 80 GB the allocator empties its cache to make room.
+PROFILE = 'name: "h100-95gib" base: "h100" memory: "95GiB"'
+
+
+def write_inputs(folder: Path) -> None:
+    tokens = (number.to_bytes(1 if number < 256 else 3, "big") for number in range(ORDINARY_TOKENS))
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    (folder / "tokenizer.model").write_text("".join(lines))
+    (folder / "text").mkdir()
+    (folder / "text/train.jsonl").write_text((json.dumps({"text": "dry run " * 2048}) + "\n") * 256)
+    (folder / "h100-95gib").write_text(PROFILE)
+
+
+def measure(folder: Path, device: str, cards: int) -> dict[str, int]:
+    options = f"--device {device} --cards {cards} --json report.json -m torchtitan.train"
+    command = [sys.executable, "-m", "dryrun", "run", *options.split(), *SETTINGS.split()]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode not in (0, 3):
+        sys.exit(done.stdout + done.stderr)
+    rank = json.loads((folder / "report.json").read_text())["ranks"][0]
+    return {
+        name: int(rank[name]) for name in ("peak_allocated_bytes", "peak_reserved_bytes", "fits")
+    }
+
+
+def main() -> None:
+    print("device      cards  fits  allocated  reserved  published  reserved/published")
+    with tempfile.TemporaryDirectory() as name:
+        write_inputs(Path(name))
+        for device in ("h100-95gib", "h100"):
+            for cards, published in PUBLISHED_GIB.items():
+                rank = measure(Path(name), device, cards)
+                allocated = rank["peak_allocated_bytes"] / 2**30
+                reserved = rank["peak_reserved_bytes"] / 2**30
+                fits = "yes" if rank["fits"] else "no"
+                print(
+                    f"{device:<11}{cards:>6}  {fits:<4}{allocated:>11.2f}"
+                    f"{reserved:>10.2f}{published:>11.1f}{reserved / published:>20.3f}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

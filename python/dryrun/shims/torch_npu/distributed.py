@@ -1,0 +1,2 @@
+def is_hccl_available() -> bool:
+    return True

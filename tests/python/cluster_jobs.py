@@ -1,0 +1,94 @@
+"""Runs scripts on virtual clusters, from one server process that has imported the frameworks.
+
+Ranks fork from it, and so import nothing anew. The test process cannot serve: a process that has
+run a backward pass cannot fork another that does.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import dryrun
+from dryrun import _core, messages, runner, session
+from dryrun.outputs import Outputs
+
+PRELUDE = """
+import os, sys, torch, torch.distributed as dist
+dist.init_process_group()
+rank, world = dist.get_rank(), dist.get_world_size()
+torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
+def npu(values, **options): return torch.tensor(values, device="npu", **options)
+"""
+
+
+@dataclasses.dataclass
+class Job:
+    status: int
+    report: object
+    stdout: str
+    stderr: str
+
+    @property
+    def stand_ins(self):
+        return {rank.rank: rank.stands_for for rank in self.report.ranks}
+
+    def check(self):
+        assert self.status == 0, self.stderr
+        return self
+
+
+def run_job(folder, source, *arguments, prelude=PRELUDE, snapshot=None, **options):
+    """`options` are those of `dryrun run`, with at least two cards."""
+    (folder / "job.py").write_text(prelude + textwrap.dedent(source))
+    print(json.dumps([str(folder), arguments, snapshot, options]), file=_server().stdin, flush=True)
+    status = int(_server().stdout.readline())
+    report = messages.Report.FromString((folder / "report").read_bytes())
+    return Job(status, report, (folder / "stdout").read_text(), (folder / "stderr").read_text())
+
+
+def traffic(rank):
+    """{group: {collective: (calls, bytes)}}"""
+    return {
+        group.name: {row.name: (row.calls, row.bytes) for row in group.collectives}
+        for group in rank.groups
+    }
+
+
+@functools.cache
+def _server():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, __file__], text=True, **pipes)
+
+
+class _Saved(Outputs):
+    def deliver(self, report):
+        Path("report").write_bytes(report)
+        return _core.exit_status(report)
+
+
+def _serve():
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    with dryrun.simulate():
+        import deepspeed  # noqa: F401
+        import torch.distributed.pipelining  # noqa: F401
+        from transformers import LlamaForCausalLM, Trainer  # noqa: F401
+    for request in sys.stdin:
+        folder, arguments, snapshot, options = json.loads(request)
+        os.chdir(folder)
+        for number, name in ((1, "stdout"), (2, "stderr")):
+            with Path(name).open("w") as file:
+                os.dup2(file.fileno(), number)
+        program = runner.Program("job.py", False, arguments)
+        run = session.Run(session.Options(**options))
+        outputs = _Saved(snapshot=snapshot and Path(snapshot))
+        print(runner.execute(program, run, outputs), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()
