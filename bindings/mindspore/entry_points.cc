@@ -110,7 +110,7 @@ void AddRuntimeCalls(EntryPoints& calls) {
     calls.Add(name, CreateHandle);
   }
   for (const char* name :
-       {"aclrtAllocatorCreateDesc", "aclopCreateAttr", "acltdtCreateChannel",
+       {"aclrtAllocatorCreateDesc", "aclopCreateAttr", "aclprofCreateConfig", "acltdtCreateChannel",
         "acltdtCreateChannelWithCapacity", "acltdtCreateDataItem", "acltdtCreateDataset"}) {
     calls.Add(name, NewHandle);
   }

@@ -16,6 +16,12 @@
 namespace dryrun::cann {
 namespace {
 
+constexpr const char* kOtherPool =
+    "a dry run cannot follow the memory pool that MindSpore has chosen; GLOG_v=0 is one cause";
+constexpr const char* kUntrackedMemory =
+    "Warning: kernels used memory that MindSpore did not take from its ordinary pool, so the peak "
+    "may be too low.";
+
 thread_local std::optional<VirtualCard::Reading> reading;
 
 // Profiles know an aclnn kernel by the PyTorch operator that launches it.
@@ -208,10 +214,8 @@ absl::Status VirtualCard::Launch(const KernelCall& call) {
       if (buffer->persistent) weights.push_back(&buffer->contents);
       if (!buffer->contents.written()) context.stream = buffer->stream;
     } else if (operand.address >= kFirstDeviceAddress && operand.elements() > 0) {
-      (*simulator)
-          ->AddNote(
-              "Warning: kernels used memory that MindSpore did not take from its ordinary pool, so "
-              "the peak may be too low.");
+      if (buffers_.empty()) return absl::UnimplementedError(kOtherPool);
+      (*simulator)->AddNote(kUntrackedMemory);
     }
   }
   const Roles roles = AssignRoles(call, std::move(operands));

@@ -5,6 +5,7 @@ This module imports no MindSpore: part of its work comes before MindSpore's nati
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ from dryrun.overlay import Overlay
 from dryrun.patches.patcher import Patcher
 
 _RELEASES = ("2.10",)
+_FIRST_GENERATION_910 = re.compile(r"Ascend910(Premium|Pro)?[AB]")
 _POOL_VARIABLE = "MS_ALLOC_CONF"
 # What MindSpore's native code is told, while os.environ keeps what the program set. At a level that
 # is none of its own, it launches kernels as on a real card, but looks for no other rank. The pool's
@@ -37,13 +39,13 @@ def attach(patcher: Patcher, overlay: Overlay) -> None:
     @patcher.when_imported("mindspore.version")
     def _(version: ModuleType) -> None:
         _check(version.__version__)
+        _configure(os.environ.get(_POOL_VARIABLE, ""))
+        _join_cluster()
         package = Path(version.__file__ or "").parent
         with overlay.bypassed():
             library.load(package)
         _core.add_framework_folder(f"{package}{os.sep}")
-        _configure(os.environ.get(_POOL_VARIABLE, ""))
         _keep_native_variables(patcher)
-        _join_cluster()
         if imported_before:
             ctypes.CDLL(str(package / library.PLUGIN))
 
@@ -89,6 +91,11 @@ def _check(version: str) -> None:
     profile = session.current().profile
     if profile.device_type != "npu":
         raise SetupError(f"MindSpore dry runs need an Ascend card, and {profile.name} is none")
+    if _FIRST_GENERATION_910.fullmatch(profile.product_name):
+        raise SetupError(
+            f"on a {profile.name} MindSpore uses GE and an older memory pool, which a dry run does "
+            "not simulate"
+        )
 
 
 def _join_cluster() -> None:

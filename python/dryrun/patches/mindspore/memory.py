@@ -5,6 +5,8 @@ from typing import Any
 
 import mindspore
 from mindspore import _c_expression as native
+from mindspore.graph.api import _pynative_executor
+from mindspore.profiler.common.profiler_context import ProfilerContext
 
 from dryrun.cann import card
 from dryrun.patches.patcher import Patcher
@@ -17,7 +19,11 @@ _UNLIMITED_GIB = 1024.0
 
 def apply(patcher: Patcher) -> None:
     def on_card(method: Callable[[], Any]) -> _Function:
-        return lambda original, target: method() if target == "Ascend" else original(target)
+        def call(original: _Function, target: str) -> Any:
+            _pynative_executor.sync()
+            return method() if target == "Ascend" else original(target)
+
+        return call
 
     for module in (mindspore.runtime.memory, mindspore.hal.memory):
         for name, method in {
@@ -26,7 +32,9 @@ def apply(patcher: Patcher) -> None:
             "_reset_max_mem_allocated": card.reset_peak_allocated,
             "_reset_max_mem_reserved": card.reset_peak_reserved,
         }.items():
-            patcher.wrap_on_import(f"{module.__name__}:{name}", on_card(method))
+            patcher.wrap(module, name, on_card(method))
+    # To profile memory, MindSpore switches to a pool that cannot be followed.
+    patcher.set(ProfilerContext._cls, "profile_memory", property(lambda _context: False))
     patcher.wrap(native.RuntimeConf, "set_memory", _set_memory)
     patcher.wrap(native.MSContext, "set_param", _set_context)
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 import io
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -26,11 +27,9 @@ _UNFUSED = "Graphs at jit_level O1 ran without operator fusion; the card may nee
 def apply(patcher: Patcher, imported_before: bool) -> None:
     # Each operator then runs on the thread that called it, whose stack says where it came from.
     mindspore.runtime.launch_blocking()
-    # Compiled graphs then run the same way on any host. With two cores, their branches would fail.
-    native.MSContext.get_instance().set_param(native.ms_ctx_param.runtime_num_threads, 1)
-    if imported_before and not native.DeviceManagerConf.get_instance().is_device_enable():
-        # As on a machine with CANN, where it is the default.
-        native.MSContext.get_instance().set_param(native.ms_ctx_param.device_target, "Ascend")
+    _run_graphs_as_a_server_does()
+    if imported_before:
+        _switch_to_ascend(patcher.run)
     if not numpy.__version__.startswith("1."):
         _get_past_numpy_check()
     patcher.run.out_of_memory_tests.append(
@@ -38,6 +37,31 @@ def apply(patcher: Patcher, imported_before: bool) -> None:
     )
     _follow_training(patcher, imported_before)
     _record_compilations(patcher)
+
+
+def _run_graphs_as_a_server_does() -> None:
+    """By default a small host gets one dispatch thread, and then another runtime for graphs."""
+    context = native.MSContext.get_instance()
+    context.set_param(native.ms_ctx_param.inter_op_parallel_num, 2)
+    context.set_param(native.ms_ctx_param.runtime_num_threads, 0)
+    if os.cpu_count() == 1:
+        session.current().simulator.add_note(
+            "On a host with one core, compiled graphs keep their inputs longer than on a server."
+        )
+
+
+def _switch_to_ascend(run: session.Run) -> None:
+    """It would have been the default, had CANN been there at the import."""
+    if not native.DeviceManagerConf.get_instance().is_device_enable():
+        mindspore.context._context().set_device_target("Ascend")
+    host = native.DeviceContextManager.get_instance().get_device_context("CPU")
+    if host is not None and host.initialized():
+        # MindSpore settles at its first operator whether they run in the background.
+        run.before_report.append(api._pynative_executor.sync)
+        run.simulator.add_note(
+            "MindSpore ran operators before the dry run began, so memory may be put down to the "
+            "wrong lines, and held longer. Start the dry run first, or use `dryrun run`."
+        )
 
 
 def _get_past_numpy_check() -> None:
