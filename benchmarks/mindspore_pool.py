@@ -5,6 +5,7 @@ ends early if MindSpore's pool runs out of memory. The exit status is 1 on any d
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import random
@@ -63,6 +64,7 @@ def compare(conf: str, sizes: tuple[str, ...], bits: int, requests: int) -> None
             with ms.runtime.StreamCtx(streams[kind > 0.9]):
                 live.append(ms.mint.zeros(size, dtype=ms.uint8))
 
+    gc.freeze()
     done = 0
     while done < requests:
         try:
@@ -72,6 +74,8 @@ def compare(conf: str, sizes: tuple[str, ...], bits: int, requests: int) -> None
                 raise
             break
         done += 1
+        # A Parameter is in a cycle, and must not be freed between the two readings.
+        gc.collect()
         ours, theirs = counters(ms.runtime.memory_stats()), counters(own._memory_stats("Ascend"))
         if ours != theirs:
             sys.exit(f"{conf}: after {done} requests we have {ours}, and MindSpore {theirs}")

@@ -155,9 +155,9 @@ void Store(const Placed& output, Knowledge knowledge, Function value_at) {
   // The output may overlap an input.
   std::vector<Number> values(operand.elements());
   for (int64_t index = 0; index < operand.elements(); ++index) values[index] = value_at(index);
-  const bool everything =
-      operand.whole && output.contents->FilledBy(operand.elements() * operand.type.bytes);
-  std::byte* bytes = output.contents->Overwrite(0, everything, knowledge);
+  const bool everything = operand.whole && operand.elements() * operand.type.bytes + kMostPadding >
+                                               output.contents->size();
+  std::byte* bytes = output.contents->Overwrite(0, knowledge, everything);
   for (int64_t index = 0; bytes != nullptr && index < operand.elements(); ++index) {
     operand.type.Store(values[index], bytes + PositionOf(output, operand.shape, index));
   }
@@ -257,9 +257,7 @@ std::byte* Contents::bytes() {
   return bytes_.data();
 }
 
-bool Contents::FilledBy(Bytes size) const { return size + kMostPadding > size_; }
-
-std::byte* Contents::Overwrite(Bytes offset, bool everything, Knowledge knowledge) {
+std::byte* Contents::Overwrite(Bytes offset, Knowledge knowledge, bool everything) {
   written_ = true;
   knowledge_ = everything ? knowledge : std::max(knowledge_, knowledge);
   if (size_ > kLargestKnown) knowledge_ = Knowledge::kAbsent;
@@ -274,10 +272,10 @@ void Contents::Forget(const Guess& guess) {
   guess_ = guess;
 }
 
-void Contents::Doubt() { Overwrite(0, /*everything=*/false, Knowledge::kGuessed); }
+void Contents::Doubt() { Overwrite(0, Knowledge::kGuessed); }
 
 void Contents::CopyFrom(const Contents& source, Bytes source_offset, Bytes offset, Bytes size) {
-  std::byte* destination = Overwrite(offset, offset == 0 && FilledBy(size), source.knowledge());
+  std::byte* destination = Overwrite(offset, source.knowledge());
   if (destination == nullptr) {
     Forget(source.guess_);
     return;

@@ -35,14 +35,12 @@ class Contents {
   std::byte* bytes();
 
   // Says that the range from `offset` is about to be written, and returns where; null if absent.
-  std::byte* Overwrite(Bytes offset, bool everything, Knowledge knowledge);
+  std::byte* Overwrite(Bytes offset, Knowledge knowledge, bool everything = false);
   void Forget(const Guess& guess);
   // The bytes stay, but a kernel may have changed them.
   void Doubt();
   void CopyFrom(const Contents& source, Bytes source_offset, Bytes offset, Bytes size);
   void Read(Bytes offset, std::span<std::byte> destination) const;
-  // Whether writing `size` bytes leaves only the allocator's padding.
-  bool FilledBy(Bytes size) const;
   Bytes size() const { return size_; }
 
  private:

@@ -249,8 +249,7 @@ void VirtualCard::Copy(void* destination, const void* source, Bytes size) {
     Contents& contents = buffer->contents;
     if (from >= kFirstDeviceAddress) {
       contents.CopyFrom(original, origin.offset, offset, size);
-    } else if (std::byte* bytes = contents.Overwrite(offset, offset == 0 && contents.FilledBy(size),
-                                                     Knowledge::kExact)) {
+    } else if (std::byte* bytes = contents.Overwrite(offset, Knowledge::kExact)) {
       std::memcpy(bytes, source, size);
     }
     return;
@@ -273,8 +272,7 @@ void VirtualCard::Fill(Address address, std::byte value, Bytes size) {
   const std::scoped_lock lock(mutex_);
   const auto [buffer, offset] = Find(address, size);
   if (buffer == nullptr) return;
-  const bool everything = offset == 0 && buffer->contents.FilledBy(size);
-  if (std::byte* bytes = buffer->contents.Overwrite(offset, everything, Knowledge::kExact)) {
+  if (std::byte* bytes = buffer->contents.Overwrite(offset, Knowledge::kExact)) {
     std::fill_n(bytes, size, value);
   }
 }

@@ -178,16 +178,16 @@ Block* DynamicPool::Take(Arena& arena, Bytes size) {
 
 // Only the largest idle block with enough unmapped room behind it is tried.
 Block* DynamicPool::ExtendIdleBlock(Arena& arena, Bytes size) {
-  for (auto idle = arena.free.rbegin(); idle != arena.free.rend(); ++idle) {
-    Block* block = idle->block;
-    if (!Is(block->next, State::kUnmapped) || block->size + block->next->size < size) continue;
-    if (Carve(block->next, size - block->size) == nullptr) return nullptr;
-    Delist(block);
-    AbsorbNext(block);
-    block->state = State::kAllocated;
-    return block;
-  }
-  return nullptr;
+  const auto idle = std::find_if(arena.free.rbegin(), arena.free.rend(), [size](const auto& free) {
+    return Is(free.block->next, State::kUnmapped) && free.size + free.block->next->size >= size;
+  });
+  if (idle == arena.free.rend()) return nullptr;
+  Block* block = idle->block;
+  if (Carve(block->next, size - block->size) == nullptr) return nullptr;
+  Delist(block);
+  AbsorbNext(block);
+  block->state = State::kAllocated;
+  return block;
 }
 
 Block* DynamicPool::TakeNewSegment(Arena& arena, Bytes size) {

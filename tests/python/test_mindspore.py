@@ -212,7 +212,10 @@ def test_a_write_through_a_view_changes_only_its_part(ms, card):
     assert x.tolist() == [[1, 6, 1], [0, 5, 0]]
     x[1, :1] = (x @ x.T)[0, :1]
     assert x[0].tolist() == [1, 6, 1]
-    assert [read.guessed for read in card.report.host_reads] == [False, True]
+    x[0].copy_(ms.Tensor([7.0, 8.0, 9.0]))
+    x[0].copy_(ms.mint.ones(3))
+    assert x.tolist()[0] == [1, 1, 1]
+    assert [read.guessed for read in card.report.host_reads] == [False, True, True]
 
 
 def test_what_a_kernel_may_have_changed_is_a_guess(ms, card):

@@ -6,7 +6,7 @@ from typing import Any
 import mindspore
 from mindspore import _c_expression as native
 from mindspore.graph.api import _pynative_executor
-from mindspore.profiler.common.profiler_context import ProfilerContext
+from mindspore.profiler.common.profiler_parameters import ProfilerParameters
 
 from dryrun.cann import card
 from dryrun.patches.patcher import Patcher
@@ -34,7 +34,7 @@ def apply(patcher: Patcher) -> None:
         }.items():
             patcher.wrap(module, name, on_card(method))
     # To profile memory, MindSpore switches to a pool that cannot be followed.
-    patcher.set(ProfilerContext._cls, "profile_memory", property(lambda _context: False))
+    patcher.set(ProfilerParameters, "profile_memory", property(lambda _: False, lambda *_: None))
     patcher.wrap(native.RuntimeConf, "set_memory", _set_memory)
     patcher.wrap(native.MSContext, "set_param", _set_context)
 
