@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import dryrun
+from dryrun.patches import sharding_speed
 
 WIDTH, LAYERS, CARDS = 8192, 6, 8
 MODEL_BYTES = 4 * LAYERS * WIDTH * WIDTH
@@ -142,6 +143,23 @@ def test_fsdp2_peaks_where_pytorchs_tracker_says():
                 step()
     theirs = max(peak["Total"] for peak in tracker.get_tracker_snapshot("peak").values())
     assert ours == pytest.approx(theirs, rel=0.02)
+
+
+@pytest.mark.parametrize("rank", ["0", "5", "7"])
+def test_shortcuts_change_nothing_on_the_card(monkeypatch, rank):
+    def events():
+        with dryrun.simulate(cards=CARDS, ranks=rank) as run:
+            dist.init_process_group("hccl")
+            # Eleven rows leave rank 5 a short shard, and rank 7 none.
+            model = torch.nn.Sequential(torch.nn.Linear(WIDTH, 4099), torch.nn.Linear(4099, 11))
+            fsdp.fully_shard(model.npu())
+            shapes = [parameter.to_local().shape for parameter in model.parameters()]
+            train(model)
+            return shapes, dict(torch.npu.memory_stats()), run.report.operators.launched
+
+    with_shortcuts = events()
+    monkeypatch.setattr(sharding_speed, "apply", lambda _patcher: None)
+    assert events() == with_shortcuts
 
 
 def test_fused_operators_take_dtensors():

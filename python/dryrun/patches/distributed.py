@@ -14,7 +14,7 @@ from dryrun import _core, session
 from dryrun.cluster.channel import Channel, Group
 from dryrun.cluster.peers import Peers, StorePeers
 from dryrun.errors import SetupError
-from dryrun.patches import deepspeed, sharding, transfer
+from dryrun.patches import deepspeed, sharding, sharding_speed, transfer
 from dryrun.patches.patcher import Patcher
 from dryrun.pytorch import native
 
@@ -41,6 +41,7 @@ def apply(patcher: Patcher) -> None:
     _keep_registry(patcher)
     native.module.install_reducer_timer()
     sharding.apply(patcher)
+    sharding_speed.apply(patcher)
     deepspeed.apply(patcher)
     if on_npu:
         dist.Backend.register_backend("hccl", _creator("hccl"), extended_api=True, devices=["npu"])
