@@ -1,7 +1,6 @@
 #include "bindings/torch/exchange.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/ops/cat.h>
 
 #include <numeric>
 
@@ -40,6 +39,7 @@ class Combiner {
         received_(received),
         group_(group),
         size_(static_cast<int>(group.ranks.size())),
+        element_bytes_(exchange.outputs[0].element_size()),
         stand_ins_(group.cards, received.simulated) {}
 
   at::Tensor Combine() {
@@ -55,15 +55,17 @@ class Combiner {
       case Collective::kAllToAll:
         return Join([this](int member) { return ReadFromMirror(member); });
       case Collective::kScatter:
-        return Read(SourceFor(exchange_.peer), group_.own);
+        return ToTensor(Read(SourceFor(exchange_.peer), group_.own));
       default:
-        return Read(SourceFor(exchange_.peer), kWhole);
+        return ToTensor(Read(SourceFor(exchange_.peer), kWhole));
     }
   }
 
   Knowledge knowledge() const { return knowledge_; }
 
  private:
+  // Empty if it is absent.
+  using Data = std::optional<std::string_view>;
   static constexpr int kWhole = -1;
 
   // The global rank whose contribution counts for a member of the group.
@@ -81,48 +83,46 @@ class Combiner {
 
   // A rank that is not simulated sends back what it is sent. So split sizes add up, match the data
   // that follows them, and a return trip restores the original.
-  at::Tensor ReadFromMirror(int member) {
+  Data ReadFromMirror(int member) {
     const int rank = group_.ranks[member];
     if (received_.values.contains(rank)) return Read(rank, group_.own);
     NoteStandIn();
     return Read(group_.ranks[group_.own], member);
   }
 
-  at::Tensor Read(int rank, int piece) {
+  Data Read(int rank, int piece) {
     const Contribution& source = received_.values.at(rank);
     knowledge_ = std::max(knowledge_, source.knowledge);
-    if (source.knowledge == Knowledge::kAbsent) return {};
-    const c10::ScalarType dtype = exchange_.outputs[0].scalar_type();
-    const auto element_bytes = static_cast<int64_t>(c10::elementSize(dtype));
-    int64_t start = 0;
-    int64_t count = std::ssize(source.data) / element_bytes;
-    if (piece != kWhole && source.pieces.empty()) {
-      count /= size_;
-      start = piece * count;
-    } else if (piece != kWhole) {
-      start = std::reduce(source.pieces.begin(), source.pieces.begin() + piece);
-      count = source.pieces[piece];
-    }
-    at::Tensor values = at::detail::empty_cpu({count}, dtype);
-    source.data.copy(static_cast<char*>(values.mutable_data_ptr()), count * element_bytes,
-                     start * element_bytes);
+    if (source.knowledge == Knowledge::kAbsent) return std::nullopt;
+    const std::string_view data = source.data;
+    if (piece == kWhole) return data;
+    if (source.pieces.empty()) return data.substr(data.size() / size_ * piece, data.size() / size_);
+    const int64_t start = std::reduce(source.pieces.begin(), source.pieces.begin() + piece);
+    return data.substr(start * element_bytes_, source.pieces[piece] * element_bytes_);
+  }
+
+  at::Tensor ToTensor(Data data) const {
+    if (!data) return {};
+    at::Tensor values = at::detail::empty_cpu({std::ssize(*data) / element_bytes_},
+                                              exchange_.outputs[0].scalar_type());
+    data->copy(static_cast<char*>(values.mutable_data_ptr()), values.nbytes());
     return values;
   }
 
-  at::Tensor Join(absl::FunctionRef<at::Tensor(int)> piece_from) const {
-    std::vector<at::Tensor> pieces;
+  at::Tensor Join(absl::FunctionRef<Data(int)> piece_from) const {
+    std::string joined;
     for (int member = 0; member < size_; ++member) {
-      const at::Tensor& piece = pieces.emplace_back(piece_from(member));
-      if (!piece.defined()) return {};
-      if (exchange_.output_pieces.empty() || piece.numel() == exchange_.output_pieces[member]) {
-        continue;
-      }
+      const Data piece = piece_from(member);
+      if (!piece) return {};
+      joined += *piece;
+      const int64_t count = std::ssize(*piece) / element_bytes_;
+      if (exchange_.output_pieces.empty() || count == exchange_.output_pieces[member]) continue;
       TORCH_CHECK(knowledge_ != Knowledge::kExact, NameOf(exchange_.kind), " expects ",
                   exchange_.output_pieces[member], " elements from rank ", group_.ranks[member],
-                  ", which sends ", piece.numel());
+                  ", which sends ", count);
       return {};
     }
-    return at::cat(pieces);
+    return ToTensor(joined);
   }
 
   at::Tensor Reduce(int piece) {
@@ -130,7 +130,7 @@ class Combiner {
     for (int member = 0; member < size_; ++member) ++weights[SourceFor(member)];
     at::Tensor result;
     for (const auto& [rank, weight] : weights) {
-      const at::Tensor values = Read(rank, piece);
+      const at::Tensor values = ToTensor(Read(rank, piece));
       if (!values.defined() || exchange_.reduction == Reduction::kOther) return {};
       const at::Tensor repeated = Repeat(values, weight);
       result = result.defined() ? Fold(result, repeated) : repeated;
@@ -176,6 +176,7 @@ class Combiner {
   const Contributions& received_;
   const Membership& group_;
   const int size_;
+  const int64_t element_bytes_;
   const StandIns stand_ins_;
   Knowledge knowledge_ = Knowledge::kExact;
 };

@@ -57,6 +57,8 @@ def apply(patcher: Patcher) -> None:
         _replace_backend(name)
     patcher.wrap(c10d, "_new_process_group_helper", _make_group)
     patcher.wrap(c10d, "_store_based_barrier", _wait_in_store)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL would check collectives over a real gloo group.
+    patcher.set(c10d, "_create_process_group_wrapper", lambda wrapped_pg, **_: wrapped_pg)
     patcher.wrap(c10d, "rendezvous", _rendezvous)
     for path in _AGREEMENT_CHECKS:
         patcher.wrap_on_import(path, _with_ranks_agreeing)
