@@ -46,6 +46,14 @@ foreach(target _core dryrun)
   target_link_options(${target} PRIVATE -Wl,--disable-new-dtags)
 endforeach()
 
+# With CMAKE_UNITY_BUILD, which the wheel sets, each folder compiles as one file.
+set_target_properties(_core dryrun PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source ${sources} ${module_sources})
+  file(RELATIVE_PATH relative ${CMAKE_SOURCE_DIR} ${source})
+  string(REGEX MATCH "^[a-z]+" folder ${relative})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+
 install(TARGETS _core DESTINATION dryrun)
 install(TARGETS dryrun RUNTIME_DEPENDENCY_SET bundled DESTINATION dryrun/_native/lib)
 install(RUNTIME_DEPENDENCY_SET bundled

@@ -92,7 +92,9 @@ def main() -> None:
             if not failure:
                 passed += 1
             elif failure == failure_of(step, name, "meta"):
-                print(f"{name}: {failure}\n    not counted: PyTorch's meta device fails the same way")
+                print(
+                    f"{name}: {failure}\n    not counted: PyTorch's meta device fails the same way"
+                )
             elif on_host := failure_of(step, name, "cpu"):
                 print(f"{name}: {failure}\n    not counted, as on the CPU: {on_host}")
             else:

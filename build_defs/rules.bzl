@@ -1,37 +1,47 @@
 """C++ rules with the project's compiler flags."""
 
-_COPTS = ["-Wall", "-Wextra", "-Werror", "-Wno-missing-field-initializers"]
+_COPTS = [
+    "-Wall",
+    "-Wextra",
+    "-Werror",
+    "-Wno-missing-field-initializers",
+    # GCC takes a type in an included source file for one in a header.
+    "-Wno-subobject-linkage",
+]
 
-def dryrun_library(name, **kwargs):
-    native.cc_library(name = name, copts = _COPTS, **kwargs)
-
-def dryrun_binary(name, **kwargs):
-    # Line tables let a host-read warning name its source line.
-    native.cc_binary(name = name, copts = _COPTS + ["-g1"], **kwargs)
-
-def dryrun_test(name, srcs, deps, **kwargs):
-    """A test that compiles `srcs` as one file, because GoogleMock's headers cost more than a suite.
-
-    Args:
-      name: the resulting cc_test.
-      srcs: .cc files of this package.
-      deps: libraries beside GoogleTest.
-      **kwargs: passed to cc_test.
-    """
+def _as_one_file(name, srcs):
+    """The headers of protobuf and GoogleMock cost more to compile than the files that use them."""
     native.genrule(
         name = name + "_unity",
         srcs = srcs,
         outs = [name + "_unity.cc"],
         cmd = """printf '#include "%s"\\n' $(SRCS) > $@""",
     )
-    native.cc_library(name = name + "_suites", textual_hdrs = srcs)
+    native.cc_library(name = name + "_parts", textual_hdrs = srcs)
+
+def dryrun_library(name, srcs = [], deps = [], **kwargs):
+    if srcs:
+        _as_one_file(name, srcs)
+    native.cc_library(
+        name = name,
+        srcs = [name + "_unity.cc"] if srcs else [],
+        copts = _COPTS,
+        deps = deps + ([name + "_parts"] if srcs else []),
+        **kwargs
+    )
+
+def dryrun_binary(name, **kwargs):
+    # Line tables let a host-read warning name its source line.
+    native.cc_binary(name = name, copts = _COPTS + ["-g1"], **kwargs)
+
+def dryrun_test(name, srcs, deps, **kwargs):
+    _as_one_file(name, srcs)
     native.cc_test(
         name = name,
         size = "small",
         srcs = [name + "_unity.cc"],
-        # GCC takes a fixture in an included file for one in a header.
-        copts = _COPTS + ["-g1", "-Wno-subobject-linkage"],
-        deps = deps + [name + "_suites", "@system//:gtest"],
+        copts = _COPTS + ["-g1"],
+        deps = deps + [name + "_parts", "@system//:gtest"],
         **kwargs
     )
 

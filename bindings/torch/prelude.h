@@ -1,5 +1,5 @@
-// The heavy headers that nearly every file here needs. It is precompiled, because users wait for
-// this folder to compile against their PyTorch.
+// The heavy headers that nearly every file here needs. Add to them sparingly: users wait for this
+// folder to compile against their PyTorch.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -87,16 +87,20 @@ def _compile(folder: Path, library: Path) -> None:
         raise SetupError("Python's headers are needed; install python3-dev")
     print(
         f"dryrun: compiling the virtual device for PyTorch {torch.__version__}; "
-        "this takes a minute or two, once",
+        "this takes about a minute, once",
         file=sys.stderr,
     )
     folder.mkdir(exist_ok=True)
-    (folder / "prelude.h").write_text('#include "bindings/torch/prelude.h"\n')
-    (folder / "build.ninja").write_text(_ninja_file(compiler))
-    # A compiler of PyTorch's headers takes about 1.5 GiB.
-    jobs = str(min(len(os.sched_getaffinity(0)), 6))
+    # PyTorch's headers cost more than our code, so each compiler takes many files as one. It
+    # needs about 2 GiB.
+    jobs = min(len(os.sched_getaffinity(0)), 4)
+    sources = sorted((_SOURCES / "bindings/torch").glob("*.cc"), key=lambda s: s.stat().st_size)
+    for job in range(jobs):
+        includes = (f'#include "bindings/torch/{source.name}"\n' for source in sources[job::jobs])
+        (folder / f"part{job}.cc").write_text("".join(includes))
+    (folder / "build.ninja").write_text(_ninja_file(compiler, jobs))
     result = subprocess.run(
-        [sys.executable, "-m", "ninja", "-j", jobs, "-k", "0"],
+        [sys.executable, "-m", "ninja", "-j", str(jobs), "-k", "0"],
         cwd=folder,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -109,16 +113,12 @@ def _compile(folder: Path, library: Path) -> None:
             f"see {folder / 'build.log'}"
         )
     (folder / "device.so").replace(library)
-    if "DRYRUN_KEEP_BUILD" not in os.environ:
-        shutil.rmtree(folder)
+    shutil.rmtree(folder)
 
 
-def _ninja_file(compiler: str) -> str:
+def _ninja_file(compiler: str, parts: int) -> str:
     def command(arguments: list[str]) -> str:
         return shlex.join(arguments).replace("$", "$$")
-
-    def path(source: Path) -> str:
-        return str(source).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
     # All of these are loaded before the device is, so it needs no search path of its own.
     libraries = [
@@ -127,23 +127,14 @@ def _ninja_file(compiler: str) -> str:
         f"-L{_TORCH / 'lib'}",
         *("-lc10", "-ltorch_cpu", "-ltorch_python"),
     ]
-    sources = sorted((_SOURCES / "bindings/torch").glob("*.cc"), key=lambda s: s.stem != "module")
-    objects = " ".join(f"{source.stem}.o" for source in sources)
     return "\n".join(
         [
             "rule compile",
-            f"  command = {compiler} {command(compiler_flags())} -MMD -MF $out.d $how $in -o $out",
-            "  depfile = $out.d",
+            f"  command = {compiler} {command(compiler_flags())} -c $in -o $out",
             "rule link",
             f"  command = {compiler} -shared $in {command(libraries)} -o $out",
-            "build prelude.h.gch: compile prelude.h",
-            "  how = -x c++-header",
-            *(
-                f"build {source.stem}.o: compile {path(source)} | prelude.h.gch\n"
-                "  how = -include prelude.h -c"
-                for source in sources
-            ),
-            f"build device.so: link {objects}",
+            *(f"build part{part}.o: compile part{part}.cc" for part in range(parts)),
+            f"build device.so: link {' '.join(f'part{part}.o' for part in range(parts))}",
             "",
         ]
     )
