@@ -1,4 +1,4 @@
-"""Compares dry runs with measurements from real cards, and writes the tables of docs/accuracy.md."""
+"""Compares dry runs with real cards, and writes the tables of docs/accuracy.md."""
 
 import argparse
 import csv

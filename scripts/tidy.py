@@ -1,4 +1,4 @@
-"""Runs clang-tidy on every C++ file, a folder at a time: parsing the libraries' headers is the cost."""
+"""Runs clang-tidy on every C++ file, a folder at a time: the libraries' headers are the cost."""
 
 import collections
 import concurrent.futures

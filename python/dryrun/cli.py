@@ -67,7 +67,7 @@ class _RunCommand(click.Command):
     type=click.Choice(["report", "raise"]),
     default="report",
     show_default=True,
-    help="Note the first failure and carry on to show the full need, or raise where the card would.",
+    help="Note the first failure and go on to show the full need, or raise where the card would.",
 )
 @click.option("--budget", metavar="SIZE", help="Fail when peak reserved memory is above SIZE.")
 @click.option("--strict", is_flag=True, help="Fail on any guessed value.")

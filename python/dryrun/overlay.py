@@ -11,8 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-# ruff: noqa: PTH - these run underneath pathlib, on plain strings
-
 _exists = os.access  # as it was before any patch
 
 
@@ -60,7 +58,7 @@ class Overlay:
         return not self._hidden and not _exists(self.root, os.F_OK)
 
     def readable(self, path: "str | os.PathLike[str]") -> str:
-        """Where native code, which sees the real file system, finds what the program calls `path`."""
+        """Where native code, which sees the real files, finds what the program calls `path`."""
         with self.bypassed():
             real = os.path.realpath(path)
             return self.shadow(real) if self.holds(real) else os.fspath(path)

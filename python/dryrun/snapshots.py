@@ -141,7 +141,7 @@ class _Importer:
         self._records += len(records)
         if self._records > _MOST_RECORDS:
             raise ValueError(f"it has over {_MOST_RECORDS:,} records")
-        return iter(records)
+        return iter(list(records))
 
     def _add_segment(self, segment: Any) -> None:
         entry = self._snapshot.segments.add(

@@ -24,7 +24,8 @@ SCRIPT = """
     facts = {"name": torch.cuda.get_device_name(), "capability": torch.cuda.get_device_capability()}
     facts["npu"] = transformers.utils.is_torch_npu_available()
     x = torch.empty(1024, 1024, device="cuda", requires_grad=True)
-    facts["allocated"], facts["reserved"] = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    facts["allocated"] = torch.cuda.memory_allocated()
+    facts["reserved"] = torch.cuda.memory_reserved()
     facts["product"] = saved_bytes(lambda: x @ x)
     facts["dropout"] = saved_bytes(lambda: dropout(x))
     q = torch.empty(1, 8, 1024, 64, dtype=torch.half, device="cuda", requires_grad=True)
@@ -41,7 +42,7 @@ SCRIPT = """
     optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler()
     for tokens in torch.utils.data.DataLoader(torch.randint(99, (4, 16)), 2, pin_memory=True):
         with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
-            output = torch.compile(model.lm_head)(model.model(tokens.cuda(non_blocking=True))[0])
+            output = torch.compile(model)(tokens.cuda(non_blocking=True), use_cache=False).logits
         scaler.scale(output.mean()).backward()
         scaler.step(optimizer)
         scaler.update()

@@ -268,7 +268,7 @@ def test_out_of_memory_is_reported_with_the_line_and_the_full_need():
 def test_a_memory_fraction_limits_the_allocator():
     with dryrun.simulate(oom="raise"):
         torch.npu.set_per_process_memory_fraction(0.1)
-        with pytest.raises(torch.OutOfMemoryError, match="6.10 GiB allowed"):
+        with pytest.raises(torch.OutOfMemoryError, match=r"6\.10 GiB allowed"):
             torch.empty(7 * 2**30, dtype=torch.uint8, device="npu")
 
 

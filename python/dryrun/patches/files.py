@@ -19,8 +19,6 @@ from dryrun import session
 from dryrun.overlay import Overlay
 from dryrun.patches.patcher import Patcher
 
-# ruff: noqa: PTH - these run underneath pathlib, on plain strings
-
 _Function = Callable[..., Any]
 _NEVER_DIVERTED = ("/dev/", "/proc/", "/sys/")
 
@@ -71,7 +69,7 @@ class _Listing(contextlib.AbstractContextManager["_Listing"]):
 
 
 class _FileFunctions:
-    """Each method takes the original function, the canonical first path, and the call's arguments."""
+    """Each method takes the original function, the canonical first path, and the arguments."""
 
     def __init__(self, overlay: Overlay) -> None:
         self.overlay = overlay

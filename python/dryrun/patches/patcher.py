@@ -65,7 +65,7 @@ class Patcher:
         imported_before = module_name in sys.modules
 
         @self.when_imported(module_name)
-        def _(module: ModuleType) -> None:
+        def wrap_now(module: ModuleType) -> None:
             owner = getattr(module, class_name, None) if class_name else module
             if not hasattr(owner, name):
                 return

@@ -29,7 +29,7 @@ def _channel_gradients(
     return (*sums, *(weight.new_empty(weight.shape) if each else None for each in wanted[1:]))
 
 
-_SHAPES: dict[str, Callable[..., Any]] = {
+_SHAPES: dict[str, Any] = {
     "_ctc_loss_backward": _like(1),
     "_cummax_helper": lambda *_: None,
     "_cummin_helper": lambda *_: None,

@@ -173,16 +173,17 @@ class MemPool:
         return memory_snapshot(self.id)
 
 
-@contextlib.contextmanager
-def use_mem_pool(pool: MemPool, device: Device = None) -> Iterator[None]:
-    simulator, index = session.current().simulator, index_of(device)
-    simulator.begin_pool(index, pool.id[1])
-    pool._users += 1
-    try:
-        yield
-    finally:
-        pool._users -= 1
-        simulator.end_pool(index, pool.id[1])
+class use_mem_pool(contextlib.ContextDecorator):
+    def __init__(self, pool: MemPool, device: Device = None) -> None:
+        self._pool, self._index = pool, index_of(device)
+
+    def __enter__(self) -> None:
+        session.current().simulator.begin_pool(self._index, self._pool.id[1])
+        self._pool._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._pool._users -= 1
+        session.current().simulator.end_pool(self._index, self._pool.id[1])
 
 
 def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str, Any]]:

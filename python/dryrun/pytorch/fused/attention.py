@@ -117,14 +117,17 @@ def _layouts(named: dict[str, Any]) -> tuple[str, str]:
 
 
 @operator(
-    f"""npu_prompt_flash_attention({_INPUTS}, *, {optional_tensors("padding_mask atten_mask pse_shift")},
+    f"""npu_prompt_flash_attention({_INPUTS}, *,
+    {optional_tensors("padding_mask atten_mask pse_shift")},
     int[]? actual_seq_lengths=None,
     {optional_tensors("deq_scale1 quant_scale1 deq_scale2 quant_scale2 quant_offset2")},
     int num_heads=1, float scale_value=1.0, int pre_tokens={_UNLIMITED}, int next_tokens=0,
     str input_layout="BSH", int num_key_value_heads=0, int[]? actual_seq_lengths_kv=None,
     int sparse_mode=0) -> Tensor""",
-    f"""npu_incre_flash_attention({_INPUTS}, *, {optional_tensors("padding_mask atten_mask pse_shift")},
-    SymInt[]? actual_seq_lengths=None, {optional_tensors("antiquant_scale antiquant_offset block_table")},
+    f"""npu_incre_flash_attention({_INPUTS}, *,
+    {optional_tensors("padding_mask atten_mask pse_shift")},
+    SymInt[]? actual_seq_lengths=None,
+    {optional_tensors("antiquant_scale antiquant_offset block_table")},
     {optional_tensors("dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 quant_offset2")},
     Tensor? kv_padding_size=None, int num_heads=1, float scale_value=1.0, str input_layout="BSH",
     int num_key_value_heads=0, int block_size=0, int inner_precise=1) -> Tensor""",

@@ -23,7 +23,8 @@ _GROUPED_SETTINGS = """int? split_item=0, int? group_type=None, int? group_list_
 
 
 @operator(
-    f"""npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, {_GROUPED_LISTS}, Tensor? group_list=None,
+    f"""npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, {_GROUPED_LISTS},
+    Tensor? group_list=None,
     {_GROUPED_SETTINGS}) -> Tensor[]""",
     f"""npu_grouped_matmul.List(Tensor[] x, Tensor[] weight, *, {_GROUPED_LISTS},
     int[]? group_list=None, {_GROUPED_SETTINGS}) -> Tensor[]""",
@@ -52,7 +53,8 @@ def _grouped_matmul(x: list[Tensor], weights: list[Tensor], **named: Any) -> lis
 
 
 @operator(
-    "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> (Tensor, Tensor, Tensor)"
+    """npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1)
+    -> (Tensor, Tensor, Tensor)"""
 )
 def _gating(x: Tensor, _finished: Any = None, k: int = 1) -> tuple[Tensor, ...]:
     scores = x.new_empty([*x.shape[:-1], k])
@@ -94,7 +96,8 @@ _UNPERMUTE_SETTINGS = "Tensor? probs=None, bool padded_mode=False, int[]? restor
 
 
 @operator(
-    f"""npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, {_UNPERMUTE_SETTINGS})
+    f"""npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices,
+    {_UNPERMUTE_SETTINGS})
     -> Tensor"""
 )
 def _unpermute(tokens: Tensor, indices: Tensor, odds: Tensor | None = None, *_: Any) -> Tensor:

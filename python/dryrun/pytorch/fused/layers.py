@@ -75,7 +75,8 @@ def _add_rms_norm(x1: Tensor, _x2: Tensor, gamma: Tensor, *_: Any) -> tuple[Tens
 
 
 @operator(
-    """npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', Tensor? rotate=None)
+    """npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',
+    Tensor? rotate=None)
     -> Tensor"""
 )
 def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, *_: Any) -> Tensor:
@@ -83,7 +84,8 @@ def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, *_: Any) -> Tensor:
 
 
 @operator(
-    """npu_rotary_mul_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, str rotary_mode='half')
+    """npu_rotary_mul_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2,
+    str rotary_mode='half')
     -> (Tensor, Tensor, Tensor)"""
 )
 def _rotary_mul_backward(_grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, *_: Any) -> Any:
@@ -103,7 +105,8 @@ def _halved(x: Tensor, dim: int = -1) -> Tensor:
 
 
 @operator(
-    "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False) -> (Tensor, Tensor)"
+    """npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False)
+    -> (Tensor, Tensor)"""
 )
 def _geglu(x: Tensor, dim: int = -1, *_: Any) -> tuple[Tensor, Tensor]:
     return _halved(x, dim), _halved(x, dim)
