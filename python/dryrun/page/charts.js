@@ -84,7 +84,7 @@ function drawSegments() {
   const unit = unitFor(rowBytes);
   const newTrace = (name, category) => ({
     name, type: "bar", orientation: "h", base: [], x: [], y: [], hovertext: [], hoverinfo: "text",
-    marker: { color: colour(category) },
+    width: 0.85, marker: { color: colour(category) },
   });
   const traces = data.categories.slice(0, FRAGMENTATION).map(newTrace);
   const free = newTrace("not in use", FRAGMENTATION);
@@ -124,7 +124,7 @@ function drawSegments() {
     start += segment.size;
   }
   return Plotly.newPlot("segments", [...traces, free, edges], {
-    height: 380, font: FONT, margin: { l: 8, r: 24, t: 8, b: 28 }, barmode: "overlay", bargap: 0.15,
+    height: 380, font: FONT, margin: { l: 8, r: 24, t: 8, b: 28 }, barmode: "overlay",
     hovermode: "closest", legend: { orientation: "h", y: 1, yanchor: "bottom" },
     xaxis: { range: [0, rowBytes / unit.bytes], ticksuffix: ` ${unit.name}`, zeroline: false },
     yaxis: { visible: false, range: [MAP_ROWS - 0.5, -0.5] },

@@ -10,7 +10,7 @@ MOST_REJECTIONS_AT_FIRST = 12
 # Past this many probes the predictions are doing badly, and every other probe halves the interval.
 _TRUSTED_PROBES = 7
 # How far below a full card fragmentation usually puts the limit.
-_FRAGMENTATION = 0.04
+_FRAGMENTATION = 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +90,11 @@ class Strategy:
         middle = math.sqrt(max(self._below, 1) * self._above)
         if len(measured) > _TRUSTED_PROBES and len(measured) % 2:
             return middle
-        target = 1.0
+        # Aim short of a full card, until a probe has come close.
+        is_close = any(abs(end.load - 1) < 3 * _FRAGMENTATION for end in ends)
+        target = 1.0 if is_close else 1 - _FRAGMENTATION
         failed = min((end.load for end in ends if not end.fits), default=math.inf)
-        if failed <= target:
+        if failed <= 1:
             target = max(failed - _FRAGMENTATION, sum(end.load for end in ends) / 2)
         first, second = sorted(loads, key=lambda value: abs(loads[value] - target))[:2]
         x0, x1 = (1 / value if self._fewest else value for value in (first, second))
