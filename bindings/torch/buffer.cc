@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "bindings/torch/contents.h"
 #include "bindings/torch/install.h"
 
 namespace dryrun::pytorch {
@@ -174,7 +175,7 @@ void ResizeStorage(const c10::Storage& storage, size_t bytes) {
     const Contents& known = before->contents;
     if (!known.host) {
       after->contents = known;
-    } else if (bytes <= kLargestKnownIndices) {
+    } else if (bytes <= kLargestKnownIndices || HoldsPickles(c10::kByte)) {
       c10::Storage host(c10::Storage::use_byte_size_t(), bytes, known.host.allocator());
       std::memcpy(host.mutable_data(), known.host.data(), std::min(bytes, known.host.nbytes()));
       after->contents = {.knowledge = known.knowledge, .host = std::move(host)};

@@ -10,6 +10,7 @@ constexpr int64_t kHostCopyBudget = 512 * kMiB;
 constexpr int64_t kAlwaysKeptBytes = 256 * kKiB;
 std::atomic<int64_t> host_copy_bytes = 0;
 
+thread_local bool moving_objects = false;
 thread_local std::optional<CapturedWrites> captured_writes;
 
 class CountingAllocator final : public c10::Allocator {
@@ -104,10 +105,14 @@ bool CoversStorage(const at::Tensor& tensor) {
          tensor.is_non_overlapping_and_dense();
 }
 
+void SetMovingObjects(bool moving) { moving_objects = moving; }
+
+bool HoldsPickles(c10::ScalarType dtype) { return moving_objects && dtype == c10::kByte; }
+
 bool IsSmall(const at::Tensor& tensor) {
   const Buffer* buffer = BufferOf(tensor);
   if (buffer == nullptr) return !OnCard(tensor) || tensor.numel() == 0;
-  if (buffer->contents.host) return true;
+  if (buffer->contents.host || HoldsPickles(tensor.scalar_type())) return true;
   const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
   return StorageElements(tensor) <= LargestKnown(tensor.scalar_type()) &&
          HasHostKernels(tensor.scalar_type()) &&

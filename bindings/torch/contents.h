@@ -26,6 +26,9 @@ int64_t StorageElements(const at::Tensor& tensor);
 bool CoversStorage(const at::Tensor& tensor);
 // Whether the tensor's storage has a host copy, or is small enough to get one.
 bool IsSmall(const at::Tensor& tensor);
+// While on, this thread's byte tensors hold pickles, and count as small however large they are.
+void SetMovingObjects(bool moving);
+bool HoldsPickles(c10::ScalarType dtype);
 
 // The host copy of a small tensor, which writes go through to. Absent contents become filler here,
 // once, so that later reads and results agree. A host tensor is its own copy.

@@ -24,6 +24,7 @@ int64_t Elements(const std::vector<at::Tensor>& tensors) {
 bool AreKept(const std::vector<at::Tensor>& tensors) {
   if (tensors.empty()) return false;
   const at::Tensor& first = tensors.front();
+  if (HoldsPickles(first.scalar_type())) return true;
   if (first.is_floating_point() && OnCard(first) && Elements(tensors) > kLargestKnownFloats) {
     return false;
   }

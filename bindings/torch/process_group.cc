@@ -574,6 +574,7 @@ void BindProcessGroup(py::module_& module) {
       // A rank that takes no part in a split has nothing to tell the others.
       .def("perform_nocolor_split", [](const VirtualBackend& /*self*/, py::handle /*device*/) {});
   module.def("set_ranks_agree", SetRanksAgree);
+  module.def("set_moving_objects", SetMovingObjects);
   module.def("install_reducer_timer", [] {
     static std::once_flag once;
     std::call_once(once, [] {

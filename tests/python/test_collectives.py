@@ -66,6 +66,15 @@ def test_gathers_and_scatters():
         assert functional.all_reduce(npu([2]), "sum", dist.group.WORLD).tolist() == [8]
 
 
+def test_objects_arrive_however_large_and_many():
+    with joined(512):
+        objects = [None] * 512
+        dist.all_gather_object(objects, "x" * 4096)
+        assert set(objects) == {"x" * 4096}
+        dist.all_gather_object(objects, "y" * 2 * MIB, group=dist.new_group([0, 1]))
+        assert objects[1] == "y" * 2 * MIB
+
+
 def test_a_stand_ins_value_is_a_guess_and_a_roots_own_is_not():
     with joined(8) as run:
         seed, tokens = npu([42]), npu([100])

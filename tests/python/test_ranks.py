@@ -61,6 +61,9 @@ def test_real_ranks_give_true_values(tmp_path):
         dist.all_to_all_single(pieces, npu([rank] * 6), [rank + 1] * 3, [1, 2, 3])
         assert total.item() == 6 and left.item() == 10 * ((rank - 1) % 3)
         assert names == ["", "x", "xx"]
+        large = ["a" * 2**21, "b"] if rank == 1 else [None, None]
+        dist.broadcast_object_list(large, src=1)
+        assert large == ["a" * 2**21, "b"]
         assert pieces.tolist() == sorted([0, 1, 2] * (rank + 1))
         """,
         cards=3,

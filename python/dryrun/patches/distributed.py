@@ -20,6 +20,8 @@ from dryrun.pytorch import native
 
 _Function = Callable[..., Any]
 
+_OBJECT_COLLECTIVES = """all_gather_object broadcast_object_list gather_object recv_object_list
+    scatter_object_list send_object_list"""
 # A program that uses the store itself may wait there for a rank that is not simulated.
 _STORE_TIMEOUT = datetime.timedelta(seconds=60)
 # These only check that all ranks run the same model, which ranks that are stood for do.
@@ -61,7 +63,11 @@ def apply(patcher: Patcher) -> None:
     patcher.set(c10d, "_create_process_group_wrapper", lambda wrapped_pg, **_: wrapped_pg)
     patcher.wrap(c10d, "rendezvous", _rendezvous)
     for path in _AGREEMENT_CHECKS:
-        patcher.wrap_on_import(path, _with_ranks_agreeing)
+        patcher.wrap_on_import(path, _while_on(native.module.set_ranks_agree))
+    for name in _OBJECT_COLLECTIVES.split():
+        patcher.set(
+            dist, name, patcher.wrap(c10d, name, _while_on(native.module.set_moving_objects))
+        )
     patcher.wrap_on_import("torch.distributed.pipelining.stage:_PipelineStageBase.__init__", _stage)
     patcher.run.cleanup.callback(_destroy_groups)
 
@@ -173,12 +179,15 @@ def _wait_in_store(original: _Function, /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
 
 
-def _with_ranks_agreeing(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
-    native.module.set_ranks_agree(True)
-    try:
-        return original(*args, **kwargs)
-    finally:
-        native.module.set_ranks_agree(False)
+def _while_on(switch: Callable[[bool], None]) -> _Function:
+    def call(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
+        switch(True)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            switch(False)
+
+    return call
 
 
 def _stage(original: _Function, stage: Any, /, *args: Any, **kwargs: Any) -> None:
