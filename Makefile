@@ -2,6 +2,9 @@
 BAZEL ?= .tools/bin/bazel
 BIN := .venv/bin
 CXX_FILES = $(shell git ls-files '*.cc' '*.h')
+BAZEL_FILES = $(shell git ls-files '*.bazel' '*.bzl' WORKSPACE)
+# Bazel 6 has these built in, and would have to download them to load them.
+BAZEL_6_RULES := -native-cc-binary,-native-cc-library,-native-cc-test,-native-sh-test
 
 .PHONY: demo test sanitize lint format wheel setup system tools
 
@@ -21,7 +24,7 @@ sanitize: tools
 lint: tools | $(BIN)/ruff
 	scripts/setup.sh linters
 	clang-format-22 --dry-run --Werror $(CXX_FILES)
-	.tools/bin/buildifier -mode=check -lint=warn -warnings=-native-cc-binary,-native-cc-library,-native-cc-test $(shell git ls-files '*.bazel' '*.bzl' WORKSPACE)
+	.tools/bin/buildifier -mode=check -lint=warn -warnings=$(BAZEL_6_RULES) $(BAZEL_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

@@ -18,7 +18,7 @@ void Requests(benchmark::State& state, const char* settings) {
                              driver, timeline);
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must be comparable
   std::vector<Bytes> sizes(64);
-  for (Bytes& size : sizes) size = (1 + Bytes(random() % 8)) << (random() % 25);
+  for (Bytes& size : sizes) size = (1 + static_cast<Bytes>(random() % 8)) << (random() % 25);
   std::vector<Block*> live(state.range(0));
   for (Block*& block : live) block = allocator.Allocate({.size = sizes[random() % sizes.size()]});
   std::vector<std::pair<size_t, Bytes>> script(1 << 18);

@@ -30,7 +30,8 @@ def units() -> dict[str, list[str]]:
 
 
 def check(unit: str, files: list[str], generated: Path) -> bool:
-    flags = ["-std=c++20", f"-I{ROOT}", f"-isystem{generated}"]
+    # GCC 12's own std::stable_sort calls a deprecated function.
+    flags = ["-std=c++20", "-Wno-deprecated-declarations", f"-I{ROOT}", f"-isystem{generated}"]
     if unit == "bindings/torch":
         flags += build.compiler_flags()
     else:

@@ -101,7 +101,8 @@ void Device::CompleteStep() {
 
 // OK if the run carries on, in which case no later request fails. A program that gets the error may
 // recover from it, so there the latest failure is the one that matters.
-absl::Status Device::OutOfMemory(Bytes requested, const Context& context, std::string message) {
+absl::Status Device::OutOfMemory(Bytes requested, const Context& context,
+                                 const std::string& message) {
   if (!failure_ || options_.oom == OomPolicy::kRaise) {
     failure_ = {context.site.stack, ledger_.step(), ledger_.phase(), requested, message};
   }

@@ -107,7 +107,7 @@ class Device {
     std::string message;
   };
 
-  absl::Status OutOfMemory(Bytes requested, const Context& context, std::string message);
+  absl::Status OutOfMemory(Bytes requested, const Context& context, const std::string& message);
   absl::Status UseWorkspace(Bytes size, const Context& context);
   absl::Status EnsureBlasWorkspace(const Context& context);
   void ReleaseSeparateWorkspaces();

@@ -44,7 +44,7 @@ absl::Status AttachIfAbsent(SimulatorOptions options) {
   const std::scoped_lock lock(mutex);
   if (CurrentSimulator() != nullptr) return absl::OkStatus();
   absl::StatusOr<std::shared_ptr<Simulator>> simulator = Simulator::Create(std::move(options));
-  if (simulator.ok()) Attach(*std::move(simulator));
+  if (simulator.ok()) Attach(*simulator);
   return simulator.status();
 }
 

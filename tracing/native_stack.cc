@@ -7,6 +7,7 @@
 #include <boost/stacktrace.hpp>
 #include <cstdint>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
@@ -67,19 +68,19 @@ Frames Symbolize(const boost::stacktrace::frame& return_address) {
   // One byte back is still inside the call, whose line is wanted.
   Frames frames = LookUp(reinterpret_cast<uintptr_t>(return_address.address()) - 1);
   absl::flat_hash_set<std::string> framework_files;
-  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
-    frame->native = true;
-    frame->function = boost::core::demangle(frame->function.c_str());
-    if (frame->function.empty() || IsInfrastructure(frame->function) ||
-        absl::StartsWith(frame->file, "/usr/include/") || framework_files.contains(frame->file)) {
-      frame->origin = Frame::Origin::kFramework;
-      framework_files.insert(frame->file);
-    } else if (frame->file.empty()) {
-      frame->origin = Frame::Origin::kLibrary;
+  for (Frame& frame : std::views::reverse(frames)) {
+    frame.native = true;
+    frame.function = boost::core::demangle(frame.function.c_str());
+    if (frame.function.empty() || IsInfrastructure(frame.function) ||
+        absl::StartsWith(frame.file, "/usr/include/") || framework_files.contains(frame.file)) {
+      frame.origin = Frame::Origin::kFramework;
+      framework_files.insert(frame.file);
+    } else if (frame.file.empty()) {
+      frame.origin = Frame::Origin::kLibrary;
     }
     // Bazel compiles in a folder of this name.
-    frame->file = std::string(absl::StripPrefix(frame->file, "/proc/self/cwd/"));
-    if (frame->file.empty()) frame->file = frame->function;
+    frame.file = std::string(absl::StripPrefix(frame.file, "/proc/self/cwd/"));
+    if (frame.file.empty()) frame.file = frame.function;
   }
   return frames;
 }

@@ -248,7 +248,7 @@ void BindCluster(py::module_& module) {
              });
 }
 
-void TranslateStatus(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
+void TranslateStatus(std::exception_ptr exception) {
   try {
     std::rethrow_exception(exception);
   } catch (const StatusError& error) {

@@ -32,8 +32,10 @@ class PinnedAllocator final : public at::HostAllocator {
   bool Owns(const void* pointer) {
     const auto* address = static_cast<const char*>(pointer);
     const std::scoped_lock lock(mutex_);
-    auto range = ranges_.upper_bound(address);
-    return range != ranges_.begin() && (--range, address < range->first + range->second.first);
+    const auto after = ranges_.upper_bound(address);
+    if (after == ranges_.begin()) return false;
+    const auto& [start, block] = *std::prev(after);
+    return address < start + block.first;
   }
 
   void copy_data(void* to, const void* from, size_t count) const override {

@@ -79,7 +79,7 @@ void TagOptimizer(const py::list& groups, const py::dict& state) {
   }
 }
 
-void TranslateError(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
+void TranslateError(std::exception_ptr exception) {
   try {
     std::rethrow_exception(exception);
   } catch (const c10::Error&) {

@@ -71,7 +71,7 @@ bool ComputeUniform(const Call& call, Knowledge knowledge) {
     if (tensor.is_cpu()) return tensor;
     // Rank 0 would lower a tensor's say in the result's dtype.
     const Shape shape(tensor.dim() == 0 && read ? 0 : 1, 1);
-    const at::Tensor element = at::detail::empty_cpu(shape, tensor.scalar_type());
+    at::Tensor element = at::detail::empty_cpu(shape, tensor.scalar_type());
     if (!read) return element;
     const std::optional<c10::Scalar> value = UniformValue(tensor);
     return element.fill_(value ? *value : HostView(tensor).item());
