@@ -13,6 +13,8 @@ import wrapt
 from dryrun.session import Run
 
 _Hook = TypeVar("_Hook", bound=Callable[[ModuleType], None])
+# By the id of a function or class, the modules that hold it and its names there.
+_Holders = dict[int, list[tuple[ModuleType, str]]]
 _MISSING = object()
 _originals: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -21,6 +23,8 @@ class Patcher:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._active = True
+        self._indexed_modules = 0
+        self._holders: _Holders = {}
         run.cleanup.callback(setattr, self, "_active", False)
 
     def when_imported(self, name: str) -> Callable[[_Hook], _Hook]:
@@ -71,12 +75,23 @@ class Patcher:
                 return
             original = getattr(owner, name)
             replacement = self.wrap(owner, name, wrapper)
-            if not class_name and imported_before:
-                _replace_copies(self, list(sys.modules.values()), original, replacement)
-            elif not class_name:
-                _replace_copies(self, [module], original, replacement)
+            if not class_name:
+                holders = (
+                    self._all_holders() if imported_before else _holders_of_callables([module])
+                )
+                for copy in _copies_of(original):
+                    for holder, key in holders.get(id(copy), ()):
+                        if vars(holder).get(key) is copy:
+                            self.set(holder, key, replacement)
             elif isinstance(original, FunctionType):
                 self._rebind(module, name, original, replacement)
+
+    def _all_holders(self) -> _Holders:
+        """Thousands of modules may be loaded, so they are indexed once for many patches."""
+        if self._indexed_modules != len(sys.modules):
+            self._indexed_modules = len(sys.modules)
+            self._holders = _holders_of_callables(list(sys.modules.values()))
+        return self._holders
 
     def _rebind(self, module: ModuleType, name: str, original: Any, replacement: Any) -> None:
         """A package may export the methods of one shared object as its functions."""
@@ -91,10 +106,10 @@ def _copies_of(original: Any) -> list[Any]:
     return [original, *(stale for stale, wrapped in _originals.items() if wrapped is original)]
 
 
-def _replace_copies(patcher: Patcher, modules: list[Any], original: Any, replacement: Any) -> None:
-    copies = {id(copy) for copy in _copies_of(original) if copy is not replacement}
+def _holders_of_callables(modules: list[Any]) -> _Holders:
+    holders: _Holders = {}
     for module in modules:
-        members = vars(module) if isinstance(module, ModuleType) else {}
-        if not copies.isdisjoint(map(id, list(members.values()))):
-            for name in [name for name, value in members.items() if id(value) in copies]:
-                patcher.set(module, name, replacement)
+        for name, value in list(vars(module).items()) if isinstance(module, ModuleType) else ():
+            if callable(value):
+                holders.setdefault(id(value), []).append((module, name))
+    return holders
