@@ -4,6 +4,7 @@ Ranks fork from it, and so import nothing anew. The test process cannot serve: a
 run a backward pass cannot fork another that does.
 """
 
+import atexit
 import dataclasses
 import functools
 import json
@@ -62,7 +63,9 @@ def traffic(rank):
 @functools.cache
 def _server():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, __file__], text=True, **pipes)
+    server = subprocess.Popen([sys.executable, __file__], text=True, **pipes)
+    atexit.register(server.communicate)
+    return server
 
 
 class _Saved(Outputs):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from cluster_jobs import run_job
+from cluster_jobs import run_job, traffic
 from test_parallelism import TRAINER
 
 import dryrun
@@ -90,6 +90,24 @@ def test_offloaded_state_is_counted_and_not_allocated(tmp_path, stage, on_card, 
     assert state <= rank.offloaded_host_bytes < 1.3 * state
     assert int(job.stdout.rpartition("grown")[2]) < state / 2
     assert not (tmp_path / "saved").exists()
+
+
+def test_the_shortcut_for_even_shards_changes_nothing_on_the_card(tmp_path):
+    source = """
+        import inspect, deepspeed
+        from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced as ours
+        deepspeed.init_distributed()
+        def effects(function, sizes):
+            tensors = [torch.arange(size, device="npu").float() for size in sizes]
+            torch.npu.reset_peak_memory_stats()
+            shards = function(tensors)
+            return torch.npu.max_memory_allocated(), [shard.tolist() for shard in shards]
+        assert "dryrun" in ours.__code__.co_filename
+        for sizes in ([4096], [64, 4096, 8]):
+            assert effects(ours, sizes) == effects(inspect.unwrap(ours), sizes)
+        """
+    job = run_job(tmp_path, source, cards=CARDS, ranks="3").check()
+    assert traffic(job.report.ranks[0])["world"] == {"reduce_scatter": (4, 8 * (4096 + 4168))}
 
 
 def test_trainer(tmp_path):

@@ -12,6 +12,8 @@ from typing import Any
 
 from dryrun.cluster.hub import Answer, Post, check_agreement
 
+_POSTS_PER_MESSAGE = 256
+
 
 class Peers:
     """Has none: this rank stands for all."""
@@ -41,6 +43,7 @@ class SupervisedPeers(Peers):
         self.simulated = simulated
         self._connection = connection
         self._sending = threading.Lock()
+        self._unsent: list[tuple[object, ...]] = []
         self._numbers = itertools.count()
         self._replies: dict[int, Future[Any]] = {}
         threading.Thread(target=self._listen, name="dryrun-peers", daemon=True).start()
@@ -52,7 +55,11 @@ class SupervisedPeers(Peers):
         self.simulated = self._ask("invite", ranks, for_values, is_pipeline)
 
     def post(self, post: Post, will_fetch: bool) -> None:
-        self.tell("post", post, will_fetch)
+        with self._sending:
+            self._unsent.append(("post", post, will_fetch))
+            # While this rank is alone nobody waits for these, and only it can bring another in.
+            if len(self.simulated) > 1 or len(self._unsent) >= _POSTS_PER_MESSAGE:
+                self._flush()
 
     def fetch(self, post: Post) -> Answer:
         # The main thread waits for the autograd engine's, which Python did not start.
@@ -65,7 +72,12 @@ class SupervisedPeers(Peers):
 
     def tell(self, *message: object) -> None:
         with self._sending:
-            self._connection.send(message)
+            self._unsent.append(message)
+            self._flush()
+
+    def _flush(self) -> None:
+        batch, self._unsent = self._unsent, []
+        self._connection.send(batch)
 
     def _ask(self, request: str, *arguments: object) -> Any:
         number = next(self._numbers)

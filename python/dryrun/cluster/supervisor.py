@@ -120,10 +120,11 @@ class _Supervisor:
         has_exited = os.waitid(os.P_PID, rank.process, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         while not rank.connection.closed and rank.connection.poll():
             try:
-                request, *arguments = rank.connection.recv()
+                batch = rank.connection.recv()
             except (EOFError, OSError):
                 rank.connection.close()
-            else:
+                break
+            for request, *arguments in batch:
                 getattr(self, f"_on_{request}")(rank, *arguments)
         if has_exited:
             status = self._reap(rank)

@@ -1,4 +1,4 @@
-"""Shortcuts through PyTorch's bookkeeping for large models on many cards. The card sees none."""
+"""Shortcuts through the frameworks' bookkeeping on wide meshes. The card sees none."""
 
 import functools
 from collections.abc import Callable
@@ -17,6 +17,9 @@ _OPTIMIZER_OPERATORS = """
 def apply(patcher: Patcher) -> None:
     patcher.wrap_on_import(
         "torch.distributed.fsdp._fully_shard._fsdp_param:_chunk_with_empty", _Chunks
+    )
+    patcher.wrap_on_import(
+        "deepspeed.runtime.comm.coalesced_collectives:reduce_scatter_coalesced", _reduce_bucket
     )
 
     @patcher.when_imported("torch.distributed.tensor._api")
@@ -42,6 +45,21 @@ class _Chunks:
         if left <= 0 < self._length:
             return self._tensor.new_empty(0)
         return self._tensor.narrow(self._dim, start, min(left, self._length))
+
+
+def _reduce_bucket(original: Callable[..., Any], tensors: list[Any], group: Any = None) -> Any:
+    """ZeRO-3 interleaves gradients through a view for every rank. Even shards need only one."""
+    from deepspeed import comm
+
+    ranks = comm.get_world_size(group)
+    if any(tensor.numel() % ranks or not tensor.numel() for tensor in tensors):
+        return original(tensors, group)
+    with torch.no_grad():
+        rows = [tensor.view(ranks, -1) for tensor in tensors]
+        whole = (rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)).div_(ranks)
+        own = whole[comm.get_rank(group)]
+        comm.reduce_scatter_fn(own, whole.view(-1), group=group, async_op=False)
+        return list(own.split([row.size(1) for row in rows]))
 
 
 def _step_shards(dtensor: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
