@@ -78,7 +78,7 @@ def _serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     with dryrun.simulate():
-        import deepspeed  # noqa: F401
+        import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
         import torch.distributed.pipelining  # noqa: F401
         from transformers import LlamaForCausalLM, Trainer  # noqa: F401
     for request in sys.stdin:
