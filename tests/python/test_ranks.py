@@ -109,6 +109,13 @@ def test_sends_reveal_a_hand_written_pipeline(tmp_path):
     assert sorted(job.stdout.splitlines()) == ["0 0 0", "2 1 0", "4 2 0"]
 
 
+def test_ranks_beyond_the_limit_are_named_in_a_warning(tmp_path):
+    source = "for peer in range(1, world * (rank == 0)): dist.send(npu([1]), peer)"
+    job = run_job(tmp_path, source, cards=20).check()
+    assert list(job.stand_ins) == list(range(16))
+    assert any(note.startswith("Warning: ranks 16-19 seem to differ") for note in job.report.notes)
+
+
 def test_a_ring_shows_no_difference_between_ranks(tmp_path):
     job = run_job(
         tmp_path,
@@ -205,6 +212,28 @@ def test_bad_choices_are_refused(shell, options, message):
     result = shell.run("", *options.split())
     assert (result.status, result.stderr.count("\n")) == (2, 1)
     assert message in result.stderr
+
+
+def test_nccl_under_an_nvidia_profile(shell):
+    result = shell.run(
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
+        pair = dist.split_group(split_ranks=[[0, 1], [2, 3]])
+        model = torch.nn.Linear(8, 8, bias=False).cuda()
+        model = torch.nn.parallel.DistributedDataParallel(model, process_group=pair)
+        model(torch.ones(8, device="cuda")).sum().backward()
+        """,
+        *("--device", "h100", "--cards", "4"),
+    )
+    assert result.status == 0, result.stderr
+    # With a device_id, NCCL connects at once, even a group that is never used.
+    world, pair = result.report["ranks"][0]["groups"]
+    assert (world["backend"], world["collectives"], pair["ranks"]) == ("nccl", [], "0-1")
+    assert int(world["buffer_bytes"]) > 0
+    assert {row["name"]: int(row["bytes"]) for row in pair["collectives"]}[
+        "all_reduce"
+    ] == 8 * 8 * 4
 
 
 def test_under_real_torchrun(shell):

@@ -222,8 +222,8 @@ class _Supervisor:
         notes = []
         if helpers := sorted(rank.number for rank in self._ranks.values() if not rank.reported):
             notes.append(
-                f"Ranks {_core.format_ranks(helpers)} also ran, because the chosen ranks needed "
-                "their values. The verdict leaves them out."
+                "The verdict leaves out ranks that also ran, because the chosen ones needed their "
+                f"values: {_core.format_ranks(helpers)}."
             )
         if left_out := sorted(self._left_out - set(self._ranks)):
             notes.append(
