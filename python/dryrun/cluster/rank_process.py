@@ -62,6 +62,8 @@ def _leave_supervisor(silent: bool) -> None:
     # As under torchrun, a group of its own lets all that the rank starts be ended with it.
     os.setsid()
     atexit._clear()
+    # Collecting the objects that it inherits would only copy their pages.
+    gc.freeze()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
