@@ -168,11 +168,11 @@ bool CanSwapData(const at::Tensor& self, const at::Tensor& from) {
 void InstallAscendOperators() {
   torch::Library& aten = Kernels("aten", GetBackend().key);
   aten.impl("matmul", BoxedKernel(Execute));
-  aten.impl("matmul_backward", TORCH_FN(MatmulBackward));
   aten.impl("_to_copy", TORCH_FN(ToCopy));
   for (const c10::DispatchKey key : {GetBackend().key, GetBackend().autograd_key}) {
     Kernels("aten", key).impl("scaled_dot_product_attention", TORCH_FN(Attention));
     Kernels("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(CanSwapData));
+    Kernels("aten", key).impl("matmul_backward", TORCH_FN(MatmulBackward));
     Kernels("aten", key).impl("native_dropout", TORCH_FN(Dropout));
   }
 }

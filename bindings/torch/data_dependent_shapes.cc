@@ -33,6 +33,7 @@ std::vector<at::Tensor> LargestResults(const Call& call) {
   if (name == "repeat_interleave") {
     return {shaped({input.numel() * (uniform ? uniform->toLong() : 1)}, input.scalar_type())};
   }
+  if (name == "nms") return {shaped({input.size(0)})};
   if (name == "bincount") {
     const bool weighted = call.operands.size() > 1;
     return {shaped({std::max<int64_t>(call.arguments[2].toInt(), 2)},
@@ -57,6 +58,8 @@ std::vector<at::Tensor> LargestResults(const Call& call) {
   return results;
 }
 
+}  // namespace
+
 void ReadShapes(const Operator& op, Stack& stack) {
   const size_t count = op.handle.schema().arguments().size();
   Call call{op, torch::jit::last(stack, count)};
@@ -67,7 +70,12 @@ void ReadShapes(const Operator& op, Stack& stack) {
     inputs.push_back(argument.toTensor());
   }
   const Context context = CurrentContext(inputs[0].device().index());
-  const bool computed = std::ranges::all_of(inputs, IsSmall);
+  // Guessed boxes would overlap, and too few of them would survive.
+  const auto is_exact = [](const at::Tensor& input) {
+    return KnowledgeOf(input) == Knowledge::kExact;
+  };
+  const bool computed = std::ranges::all_of(inputs, IsSmall) &&
+                        (op.name != "nms" || std::ranges::all_of(inputs, is_exact));
   Knowledge knowledge = Knowledge::kExact;
   std::vector<at::Tensor> results;
   if (computed) {
@@ -92,6 +100,8 @@ void ReadShapes(const Operator& op, Stack& stack) {
   torch::jit::drop(stack, count);
   for (at::Tensor& output : call.outputs) stack.emplace_back(std::move(output));
 }
+
+namespace {
 
 // As on a card, each mask becomes the coordinates of its true elements.
 void Index(const Operator& op, Stack& stack) {

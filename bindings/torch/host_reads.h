@@ -13,6 +13,9 @@ void RecordRead(const at::Tensor& source, absl::string_view operation, bool gues
                 absl::FunctionRef<std::string()> value);
 
 // Operators whose output shapes depend on values.
+// The kernel of an operator whose output shapes depend on its inputs' values.
+void ReadShapes(const Operator& op, torch::jit::Stack& stack);
+
 void InstallDataDependentShapes();
 
 }  // namespace dryrun::pytorch

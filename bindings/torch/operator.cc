@@ -40,7 +40,8 @@ void PreferFakeKernel(const c10::OperatorHandle& handle, c10::DispatchKeySet key
                       torch::jit::Stack* stack) {
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
   if (keys.highestPriorityTypeId() == GetBackend().key) {
-    Execute(Operator(handle), *stack);
+    const bool reads_shapes = handle.schema().name() == "torchvision::nms";
+    (reads_shapes ? ReadShapes : Execute)(Operator(handle), *stack);
   } else {
     handle.redispatchBoxed(keys, stack);
   }

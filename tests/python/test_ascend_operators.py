@@ -106,6 +106,13 @@ def test_matmul_saves_its_inputs_as_given(left, right):
     assert described([a.grad, b.grad]) == described([a, b])
 
 
+def test_a_gradient_penalty_differentiates_matmul_twice():
+    source, weight = x(2, 8, 64), x(64, 32)
+    (gradient,) = torch.autograd.grad((source @ weight).tanh().sum(), source, create_graph=True)
+    gradient.norm().backward()
+    assert weight.grad.shape == (64, 32)
+
+
 @pytest.mark.filterwarnings("ignore:Device do not support double")
 def test_float64_and_cpu_fallbacks_are_findings(card):
     assert x(4).double().dtype == FLOAT

@@ -83,8 +83,7 @@ def test_a_shape_error_is_raised():
 
 
 def test_an_operator_without_a_meta_kernel_is_named():
-    library = torch.library.Library("undescribed", "DEF")
-    library.define("mystery(Tensor x) -> Tensor")
+    torch.library.define("undescribed::mystery", "(Tensor x) -> Tensor")
     with pytest.raises(NotImplementedError, match=r"undescribed::mystery.*register_fake"):
         torch.ops.undescribed.mystery(torch.ones(3, device="npu"))
 

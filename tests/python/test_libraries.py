@@ -266,6 +266,33 @@ def test_outputs_and_gradients_are_shaped_as_on_the_cpu(make):
     assert train_on("cpu") == train_on("npu")
 
 
+def test_box_suppression_is_exact_or_keeps_every_box():
+    from torchvision.ops import nms
+
+    boxes = torch.tensor([[0.0, 0, 9, 9], [0, 0, 9, 8], [20, 20, 30, 30]], device="npu")
+    assert nms(boxes, torch.tensor([0.9, 0.8, 0.7], device="npu"), 0.5).tolist() == [0, 2]
+    assert len(nms(boxes, torch.rand(3, device="npu"), 0.5)) == 3
+
+
+def test_losses_and_layers_that_read_lengths():
+    odds = torch.randn(50, 4, 2000, device="npu", requires_grad=True)
+    lengths = torch.full((4,), 10, device="npu")
+    nn.functional.ctc_loss(
+        odds, torch.ones(4, 10, device="npu").long(), 5 * lengths, lengths
+    ).backward()
+    assert odds.grad.shape == odds.shape
+    encoder = (
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, batch_first=True), 1).npu().eval()
+    )
+    with torch.no_grad():
+        padding = torch.arange(9, device="npu").expand(2, 9) > 5
+        assert encoder(torch.randn(2, 9, 64).npu(), src_key_padding_mask=padding).shape == (
+            2,
+            9,
+            64,
+        )
+
+
 def test_a_diffusers_pipeline():
     import diffusers
 

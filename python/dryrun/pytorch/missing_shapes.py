@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dryrun import session
+
 _libraries: list[torch.library.Library] = []
 
 
@@ -29,6 +31,13 @@ def _channel_gradients(
     return (*sums, *(weight.new_empty(weight.shape) if each else None for each in wanted[1:]))
 
 
+def _stay_padded(*_: Any) -> bool:
+    session.current().simulator.add_note(
+        "TransformerEncoder was simulated with its padding, where a card may use nested tensors."
+    )
+    return False
+
+
 _SHAPES: dict[str, Any] = {
     "_ctc_loss_backward": _like(1),
     "_cummax_helper": lambda *_: None,
@@ -37,8 +46,11 @@ _SHAPES: dict[str, Any] = {
     "_logcumsumexp": _like(0),
     "_masked_softmax": _like(0),
     "_masked_softmax_backward": _like(0),
+    "_nested_tensor_from_mask_left_aligned": _stay_padded,
     "_sample_dirichlet": _like(0),
     "_standard_gamma_grad": _like(0),
+    "_use_cudnn_ctc_loss": lambda *_: False,
+    "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
     # SyncBatchNorm's parts.
     "batch_norm_backward_elemt": _like(1),
     "batch_norm_backward_reduce": _channel_gradients,

@@ -1,0 +1,38 @@
+"""The manual's Python examples run, its profile loads, and its links lead somewhere."""
+
+import re
+
+import pytest
+from conftest import ROOT
+
+import dryrun
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(name, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / name).read_text(), re.M | re.S)
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/ascend.md", "docs/values.md"])
+def test_python_examples(name):
+    for source in blocks(name, "python"):
+        exec(compile(source, name, "exec"), {})
+
+
+def test_the_example_profile(tmp_path):
+    (path := tmp_path / "mine.textproto").write_text(blocks("docs/cards.md", "textproto")[0])
+    with dryrun.simulate(path) as run:
+        assert (run.profile.name, run.profile.product_name) == ("mine", "Ascend910B4")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
