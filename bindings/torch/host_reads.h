@@ -12,7 +12,6 @@ bool CopyBetweenHostAndCard(const at::Tensor& to, const at::Tensor& from, bool n
 void RecordRead(const at::Tensor& source, absl::string_view operation, bool guessed,
                 absl::FunctionRef<std::string()> value);
 
-// Operators whose output shapes depend on values.
 // The kernel of an operator whose output shapes depend on its inputs' values.
 void ReadShapes(const Operator& op, torch::jit::Stack& stack);
 

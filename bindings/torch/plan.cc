@@ -17,6 +17,8 @@ using torch::jit::Stack;
 bool MayBeOnHost(const Call& call, const Operand& operand) {
   const std::string& argument = call.op.handle.schema().arguments()[operand.argument].name();
   if (operand.tensor->dim() == 0 && !operand.written) return true;
+  // These only ask whether a library's kernel applies.
+  if (call.op.name.starts_with("_use_")) return true;
   return (argument == "indices" && absl::StrContains(call.op.name, "index")) ||
          argument == "scalars" || argument == "state_steps" ||
          absl::EndsWith(argument, "_lengths") || absl::StartsWith(argument, "actual_seq");

@@ -533,7 +533,7 @@ class VirtualBackend final : public c10d::Backend {
     group_->channel->attr("invite")(exchange.peer, for_values);
   }
 
-  WorkPtr Run(std::vector<Exchange> exchanges, bool asynchronous, bool batched) {
+  WorkPtr Run(const std::vector<Exchange>& exchanges, bool asynchronous, bool batched) {
     auto work = c10::make_intrusive<VirtualWork>(group_);
     const bool is_ring = IsRing(exchanges);
     for (const Exchange& exchange : exchanges) {

@@ -50,6 +50,9 @@ SCRIPT = """
     facts["generated"] = model.generate(tokens.cuda(), max_new_tokens=4, do_sample=True).shape[1]
     recurrent = nn.LSTM(8, 8).cuda()
     recurrent(torch.ones(3, 2, 8, device="cuda"))[0].sum().backward()
+    import torchvision
+    boxes = torch.rand(5, 5, device="cuda")
+    facts["pooled"] = torchvision.ops.roi_align(torch.rand(1, 3, 9, 9).cuda(), boxes, 2).shape
     try:
         torch.empty(100 * 2**30, dtype=torch.uint8, device="cuda")
     except torch.cuda.OutOfMemoryError as error:
@@ -95,6 +98,10 @@ def test_dropout_keeps_a_byte_for_each_element(facts):
 
 def test_a_mask_moves_attention_from_flash_to_memory_efficient(facts):
     assert "Flash" in facts["kernels"][0] and "Efficient" in facts["kernels"][1]
+
+
+def test_an_extensions_own_cuda_kernel_is_never_called(facts):
+    assert facts["pooled"] == [5, 3, 2, 2]
 
 
 def test_mixed_precision_training_and_generation(facts):

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import os
+import unittest.mock
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -39,6 +41,31 @@ def redirect(patcher: Patcher) -> None:
     patcher.set(torch.cuda.nvtx, "range", contextlib.contextmanager(lambda *_, **__: iter([None])))
 
 
+def _hide_real_gpus() -> None:
+    """The driver reads the variable once, so native code that gets past us finds no device."""
+    if torch.version.cuda is not None:
+        with unittest.mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+            torch._C._cuda_getDeviceCount()
+
+
+def _replace_extension_kernels(patcher: Patcher) -> None:
+    """An extension's CUDA kernel would be launched on the virtual card's addresses."""
+    operators = torch._C._dispatch_get_all_op_names
+
+    def adopt(names: Iterable[str]) -> None:
+        for name in names:
+            if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"):
+                native.module.adopt_operator(name)
+
+    def load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        before = set(operators())
+        original(*args, **kwargs)
+        adopt(set(operators()) - before)
+
+    patcher.wrap(type(torch.ops), "load_library", load)
+    adopt(name for name in operators() if name.startswith(("torchaudio::", "torchvision::")))
+
+
 def stand_in(patcher: Patcher) -> None:
     def resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
         if storage.device.type != "cuda":
@@ -46,6 +73,8 @@ def stand_in(patcher: Patcher) -> None:
         native.module.resize_storage(storage, size)
         return storage
 
+    _hide_real_gpus()
+    _replace_extension_kernels(patcher)
     redirect(patcher)
     patcher.wrap(torch.UntypedStorage, "resize_", resize)
     patcher.set(torch.cuda, "_initialized", True)

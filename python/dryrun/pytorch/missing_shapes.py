@@ -51,6 +51,8 @@ _SHAPES: dict[str, Any] = {
     "_standard_gamma_grad": _like(0),
     "_use_cudnn_ctc_loss": lambda *_: False,
     "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
+    "_use_miopen_ctc_loss": lambda *_: False,
+    "_use_miopen_ctc_loss.Tensor": lambda *_: False,
     # SyncBatchNorm's parts.
     "batch_norm_backward_elemt": _like(1),
     "batch_norm_backward_reduce": _channel_gradients,
@@ -68,6 +70,10 @@ _SHAPES: dict[str, Any] = {
 def register() -> None:
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
+    known = set(torch._C._dispatch_get_all_op_names())
     for name, shapes in _SHAPES.items():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+        operator = f"aten::{name}"
+        if operator in known and not torch._C._dispatch_has_kernel_for_dispatch_key(
+            operator, "Meta"
+        ):
             library.impl(name, shapes, "Meta")
