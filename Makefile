@@ -14,7 +14,7 @@ demo: system
 
 test: setup
 	$(BAZEL) test //...
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --ignore-glob '*/test_mindspore*'
 	.venv-mindspore/bin/pytest tests/python/test_mindspore*.py
 
 sanitize: tools

@@ -6,6 +6,7 @@
 
 #include "bindings/torch/install.h"
 #include "bindings/torch/operator.h"
+#include "simulator/session.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -142,8 +143,11 @@ at::Tensor ToCopy(const at::Tensor& self, std::optional<c10::ScalarType> dtype,
                   std::optional<bool> pin_memory, bool non_blocking,
                   std::optional<c10::MemoryFormat> format) {
   if (dtype == c10::kDouble && self.scalar_type() != c10::kDouble && !layout && !device) {
-    TORCH_WARN_ONCE("Device do not support double dtype now, dtype cast replace with float.");
-    AddIssue({"float64", "a cast to float64 gives float32 on an NPU"});
+    // PyTorch casts in order to print, where torch_npu prints a host copy.
+    if (!std::ranges::any_of(FramesOf(CurrentSite().stack), &Frame::quiet)) {
+      TORCH_WARN_ONCE("Device do not support double dtype now, dtype cast replace with float.");
+      AddIssue({"float64", "a cast to float64 gives float32 on an NPU"});
+    }
     dtype = c10::kFloat;
   }
   if (format == c10::MemoryFormat::ChannelsLast || format == c10::MemoryFormat::ChannelsLast3d) {

@@ -1,6 +1,7 @@
 """mock, set_simulation and MS_SIMULATION_LEVEL, and what stays untouched without them."""
 
 import importlib.util
+import sys
 
 import pytest
 import torch
@@ -34,7 +35,10 @@ def test_the_import_is_light_unless_a_dry_run_is_asked_for(shell, level):
         "import sys; before = set(sys.modules); import dryrun; print(*set(sys.modules) - before)"
     )
     result = shell.python("-c", source, MS_SIMULATION_LEVEL=level)
-    assert set(result.stdout.split()) <= {"dryrun", "__future__"} and not result.stderr
+    loaded = {
+        name for name in result.stdout.split() if name.split(".")[0] not in sys.stdlib_module_names
+    }
+    assert loaded == {"dryrun"} and not result.stderr
 
 
 @pytest.mark.parametrize(

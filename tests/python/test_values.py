@@ -87,7 +87,7 @@ def test_printing_and_initialisation_are_quiet(card, capsys):
     nn.init.trunc_normal_(torch.empty(64, 64, device="npu"))
     assert x.is_contiguous() and not x.T.is_contiguous()
     assert warnings_in(capsys) == 0
-    assert card.report.host_reads
+    assert card.report.host_reads and not card.report.findings
 
 
 def test_a_name_that_merely_has_parameter_in_it_is_not_quiet(capsys):

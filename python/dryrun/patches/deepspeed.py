@@ -1,12 +1,15 @@
 """Lets DeepSpeed run on its own NPU and CUDA accelerators, with no toolkit and no compiler."""
 
+import importlib
 import os
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from dryrun import session
 from dryrun.patches.patcher import Patcher
 from dryrun.pytorch import deepspeed_ops, native, steps
 
@@ -35,6 +38,11 @@ def apply(patcher: Patcher) -> None:
             toolkit.mkdir(exist_ok=True)
             patcher.run.set_variable("ASCEND_HOME_PATH", str(toolkit))
 
+    # Imported before the run, these found no torch_npu.
+    for name in ("builder", "fused_adam", "inference"):
+        module = sys.modules.get(f"deepspeed.ops.op_builder.npu.{name}")
+        if module is not None and patcher.run.profile.device_type == "npu":
+            patcher.set(module, "torch_npu", importlib.import_module("torch_npu"))
     patcher.wrap_on_import("deepspeed.ops.op_builder.builder:OpBuilder.load", _load_operator)
     patcher.wrap_on_import("deepspeed.runtime.engine:DeepSpeedEngine.__init__", _start_engine)
     patcher.wrap_on_import("deepspeed.runtime.engine:DeepSpeedEngine._take_model_step", _step)
@@ -48,6 +56,13 @@ def _load_operator(_original: _Function, builder: Any, /, *_args: Any, **_kwargs
 
 
 def _start_engine(original: _Function, engine: Any, /, *args: Any, **kwargs: Any) -> None:
+    import deepspeed
+
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        session.current().simulator.add_note(
+            "Warning: DeepSpeed chose the CPU, so its memory is not counted. Import it after the "
+            "dry run starts."
+        )
     original(engine, *args, **kwargs)
     _tag_state(engine)
 
