@@ -1,4 +1,5 @@
-# Every target installs what it needs. BAZEL=bazelisk uses your own Bazel.
+# Every target installs what it needs. BAZEL=bazelisk uses your own Bazel, and EDITABLE=1 makes
+# .venv follow edits under python/.
 BAZEL ?= .tools/bin/bazel
 BIN := .venv/bin
 CXX_FILES = $(shell git ls-files '*.cc' '*.h')

@@ -7,6 +7,8 @@ _COPTS = [
     "-Wno-missing-field-initializers",
     # GCC takes a type in an included source file for one in a header.
     "-Wno-subobject-linkage",
+    # When optimising, it misreads the union inside absl::InlinedVector.
+    "-Wno-maybe-uninitialized",
 ]
 
 def _as_one_file(name, srcs):

@@ -25,7 +25,7 @@ install_into() {
     --group build "${groups[@]}"
   # The environments share one build of the core.
   .venv/bin/uv pip install -q --python "$1" --no-deps --no-build-isolation --reinstall \
-    -Cbuild-dir=build/wheel -e .
+    -Cbuild-dir=build/wheel ${EDITABLE:+-e} .
 }
 
 case "$1" in
