@@ -8,6 +8,7 @@
 #include "absl/container/btree_set.h"
 #include "absl/container/inlined_vector.h"
 #include "simulator/allocator/driver.h"
+#include "simulator/allocator/free_set.h"
 #include "simulator/ids.h"
 #include "tracing/call_sites.h"
 
@@ -45,23 +46,12 @@ struct Block {
   bool split() const { return previous != nullptr || next != nullptr; }
 };
 
-// Best fit takes the smallest block, and among equals the lowest.
-struct FreeBlock {
-  Bytes size;
-  Address address;
-  Block* block;
-
-  friend bool operator<(const FreeBlock& a, const FreeBlock& b) {
-    return a.size != b.size ? a.size < b.size : a.address < b.address;
-  }
-};
-
 // Blocks that can stand in for each other: one owner, one stream, one size class.
 struct Pool {
   PoolId owner = PoolId::kDefault;
   StreamId stream = StreamId::kDefault;
   bool small = false;
-  absl::btree_set<FreeBlock> free;
+  FreeSet free;
   absl::btree_map<Address, Block*> unmapped;
 };
 

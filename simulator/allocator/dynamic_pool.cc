@@ -167,7 +167,7 @@ Block* DynamicPool::Search(StreamId stream, bool persistent, Bytes size) {
 Block* DynamicPool::Take(Arena& arena, Bytes size) {
   if (arena.segment_count == 0) return TakeNewSegment(arena, size);
   const FreeBlock wanted{size, 0, nullptr};
-  if (const auto fit = arena.free.lower_bound(wanted); fit != arena.free.end()) {
+  if (const auto fit = arena.idle.lower_bound(wanted); fit != arena.idle.end()) {
     return Carve(fit->block, size);
   }
   if (!config_.vmm) return nullptr;
@@ -178,10 +178,10 @@ Block* DynamicPool::Take(Arena& arena, Bytes size) {
 
 // Only the largest idle block with enough unmapped room behind it is tried.
 Block* DynamicPool::ExtendIdleBlock(Arena& arena, Bytes size) {
-  const auto idle = std::find_if(arena.free.rbegin(), arena.free.rend(), [size](const auto& free) {
+  const auto idle = std::find_if(arena.idle.rbegin(), arena.idle.rend(), [size](const auto& free) {
     return Is(free.block->next, State::kUnmapped) && free.size + free.block->next->size >= size;
   });
-  if (idle == arena.free.rend()) return nullptr;
+  if (idle == arena.idle.rend()) return nullptr;
   Block* block = idle->block;
   if (Carve(block->next, size - block->size) == nullptr) return nullptr;
   Delist(block);
@@ -269,7 +269,7 @@ bool DynamicPool::MapHead(const Block& unmapped, Bytes size) {
 
 void DynamicPool::UnmapIdleBlocks() {
   for (auto& [key, arena] : arenas_) {
-    for (const FreeBlock& idle : std::exchange(arena.free, {})) {
+    for (const FreeBlock& idle : std::exchange(arena.idle, {})) {
       Block* block = idle.block;
       Bytes released = 0;
       for (const Block* neighbour : {block->previous, block->next}) {
@@ -288,7 +288,7 @@ void DynamicPool::UnmapIdleBlocks() {
 
 void DynamicPool::ReleaseIdleSegments() {
   for (auto& [key, arena] : arenas_) {
-    for (const FreeBlock& idle : std::exchange(arena.free, {})) {
+    for (const FreeBlock& idle : std::exchange(arena.idle, {})) {
       if (idle.block->split()) {
         Enlist(idle.block);
         continue;
@@ -332,7 +332,7 @@ void DynamicPool::AbsorbNext(Block* block) {
 
 absl::btree_set<FreeBlock>& DynamicPool::ListOf(const Block& block) {
   auto& arena = static_cast<Arena&>(*block.pool);
-  return block.state == State::kUnmapped ? arena.unmapped_by_size : arena.free;
+  return block.state == State::kUnmapped ? arena.unmapped_by_size : arena.idle;
 }
 
 void DynamicPool::Enlist(Block* block) {
@@ -352,7 +352,7 @@ void DynamicPool::Emit(AllocatorAction action, const Block& block, Bytes size,
 
 Bytes DynamicPool::idle_bytes() const {
   Bytes total = 0;
-  for (const auto& [key, arena] : arenas_) total += TotalSize(arena.free);
+  for (const auto& [key, arena] : arenas_) total += TotalSize(arena.idle);
   return total;
 }
 
@@ -377,7 +377,7 @@ absl::Status DynamicPool::CheckInvariants() const {
   }
   Bytes backed = addresses + spare_page_bytes_;
   for (const auto& [key, arena] : arenas_) {
-    for (const auto* list : {&arena.free, &arena.unmapped_by_size}) {
+    for (const auto* list : {&arena.idle, &arena.unmapped_by_size}) {
       for (const auto& [size, address, block] : *list) {
         const bool tiles = (block->next == nullptr || block->next->address == block->end()) &&
                            (block->previous == nullptr || block->previous->end() == address);

@@ -99,6 +99,8 @@ class DynamicPool {
     bool persistent = false;
     int segment_count = 0;
     absl::btree_set<FreeBlock> unmapped_by_size;
+    // In place of Pool::free, which cannot be walked backwards.
+    absl::btree_set<FreeBlock> idle;
   };
 
   Arena& GetArena(StreamId stream, bool persistent, Bytes size);

@@ -15,7 +15,8 @@ struct Stat {
   void Add(int64_t amount) {
     current += amount;
     peak = std::max(peak, current);
-    (amount > 0 ? allocated : freed) += amount > 0 ? amount : -amount;
+    allocated += std::max<int64_t>(amount, 0);
+    freed -= std::min<int64_t>(amount, 0);
   }
 };
 
