@@ -1,6 +1,8 @@
 // aten operators that torch_npu replaces as a whole, with other kernels and other saved tensors.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/matmul_backward.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -48,6 +50,16 @@ std::tuple<at::Tensor, at::Tensor> MatmulBackward(const at::Tensor& gradient,
     if (self.dim() == 1) self_gradient = self_gradient.squeeze(-2);
   }
   return {self_gradient, other_gradient};
+}
+
+// Only a second derivative needs the parts. Otherwise DTensor must see the operator whole.
+std::tuple<at::Tensor, at::Tensor> RecordedMatmulBackward(const at::Tensor& gradient,
+                                                          const at::Tensor& self,
+                                                          const at::Tensor& other,
+                                                          std::array<bool, 2> wanted) {
+  if (c10::GradMode::is_enabled()) return MatmulBackward(gradient, self, other, wanted);
+  const at::AutoDispatchBelowAutograd below;
+  return at::matmul_backward(gradient, self, other, wanted);
 }
 
 // The mask has one bit for each element.
@@ -172,11 +184,13 @@ bool CanSwapData(const at::Tensor& self, const at::Tensor& from) {
 void InstallAscendOperators() {
   torch::Library& aten = Kernels("aten", GetBackend().key);
   aten.impl("matmul", BoxedKernel(Execute));
+  aten.impl("matmul_backward", TORCH_FN(MatmulBackward));
+  Kernels("aten", GetBackend().autograd_key)
+      .impl("matmul_backward", TORCH_FN(RecordedMatmulBackward));
   aten.impl("_to_copy", TORCH_FN(ToCopy));
   for (const c10::DispatchKey key : {GetBackend().key, GetBackend().autograd_key}) {
     Kernels("aten", key).impl("scaled_dot_product_attention", TORCH_FN(Attention));
     Kernels("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(CanSwapData));
-    Kernels("aten", key).impl("matmul_backward", TORCH_FN(MatmulBackward));
     Kernels("aten", key).impl("native_dropout", TORCH_FN(Dropout));
   }
 }
