@@ -30,8 +30,14 @@ def units() -> dict[str, list[str]]:
 
 
 def check(unit: str, files: list[str], generated: Path) -> bool:
-    # GCC 12's own std::stable_sort calls a deprecated function.
-    flags = ["-std=c++20", "-Wno-deprecated-declarations", f"-I{ROOT}", f"-isystem{generated}"]
+    # GCC 12's library and Debian's Abseil use what this clang calls deprecated.
+    flags = [
+        "-std=c++20",
+        "-Wno-deprecated-declarations",
+        "-Wno-deprecated-builtins",
+        f"-I{ROOT}",
+        f"-isystem{generated}",
+    ]
     if unit == "bindings/torch":
         flags += build.compiler_flags()
     else:
