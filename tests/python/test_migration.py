@@ -31,6 +31,11 @@ def test_importing_transfer_to_npu(card):
     assert card.report.steps == 1
 
 
+def test_an_error_leaves_an_nvtx_range_as_itself():
+    with dryrun.simulate(transfer=True), pytest.raises(KeyError), torch.cuda.nvtx.range("step"):
+        raise KeyError
+
+
 def test_the_transfer_option_ends_with_its_run():
     with dryrun.simulate(transfer=True):
         cuda_program()

@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 import unittest.mock
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,11 @@ def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
 
 
+@contextlib.contextmanager
+def _range(*_: Any, **__: Any) -> Iterator[None]:
+    yield
+
+
 def redirect(patcher: Patcher) -> None:
     """Points torch.cuda's functions and classes at the virtual card's."""
     for submodule, part in api.PARTS.items():
@@ -38,7 +43,7 @@ def redirect(patcher: Patcher) -> None:
                 patcher.set(owner, name, replacement)
     for name in ("mark", "range_end", "range_pop", "range_push", "range_start"):
         patcher.set(torch.cuda.nvtx, name, lambda *_: 0)
-    patcher.set(torch.cuda.nvtx, "range", contextlib.contextmanager(lambda *_, **__: iter([None])))
+    patcher.set(torch.cuda.nvtx, "range", _range)
 
 
 def _hide_real_gpus() -> None:
