@@ -31,7 +31,7 @@ void* AsPointer(Address address) {
 
 // For objects of which MindSpore needs only that they are distinct.
 void* NewHandle() {
-  static std::atomic<Address> next = kFirstDeviceAddress / 2;
+  static std::atomic<Address> next = kFirstHandle;
   return AsPointer(++next);
 }
 
@@ -87,7 +87,7 @@ void AddMemoryCalls(EntryPoints& calls) {
   for (const char* name : {"aclrtMemset", "aclrtMemsetAsync"}) calls.Add(name, Fill);
   calls.Add(
       "aclrtGetMemInfo", +[](int /*kind*/, size_t* free, size_t* total) {
-        *free = *total = VirtualCard::Get().settings().own_pool_limit.value_or(Bytes{1} << 56);
+        *free = *total = VirtualCard::Get().settings().own_pool_limit.value_or(Bytes{1} << 55);
         return kSuccess;
       });
   calls.Add(

@@ -124,7 +124,8 @@ class VirtualCard {
   std::vector<Read> reads_by_workers_;
 };
 
-// Device addresses start here, beyond any host mapping.
-inline constexpr Address kFirstDeviceAddress = Address{1} << 60;
+// Opaque handles lie above the host's addresses, and device addresses above both.
+inline constexpr Address kFirstHandle = UnmappableRange(0);
+inline constexpr Address kFirstDeviceAddress = UnmappableRange(1);
 
 }  // namespace dryrun::cann

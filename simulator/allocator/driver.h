@@ -15,12 +15,19 @@ namespace dryrun {
 
 using Address = int64_t;
 
+// The start of the `index`th of several separate ranges, each 60 PiB long, that no host can map.
+// Code that dereferences a device pointer therefore faults at once. x86-64 faults because the top
+// byte is not zero. arm64 ignores that byte, and faults because the rest is 2^52 or more.
+constexpr Address UnmappableRange(int index) {
+  return (Address{index + 2} << 56) + (Address{1} << 52);
+}
+
 class Driver {
  public:
   explicit Driver(Bytes capacity, bool reuses_addresses = false, int device_index = 0)
       : capacity_(capacity),
         reuses_addresses_(reuses_addresses),
-        next_address_(kFirstAddress + device_index * kAddressesPerDevice) {}
+        next_address_(UnmappableRange(device_index)) {}
 
   Bytes capacity() const { return capacity_; }
   Bytes available() const { return std::max<Bytes>(capacity_ - used_, 0); }
@@ -54,10 +61,6 @@ class Driver {
   void ScriptNextAddress(std::optional<Address> address) { scripted_address_ = address; }
 
  private:
-  // Beyond any host mapping, so that code which dereferences a device pointer faults at once.
-  static constexpr Address kFirstAddress = Address{1} << 57;
-  static constexpr Address kAddressesPerDevice = Address{1} << 56;
-
   const Bytes capacity_;
   const bool reuses_addresses_;
   Bytes used_ = 0;
