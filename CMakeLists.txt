@@ -1,64 +1,75 @@
-# Builds the wheel, so that `pip install` needs neither Bazel nor Java. The PyTorch device is not
-# built here: it must match the user's PyTorch, so its sources ship and compile on first use.
+# Builds the C++ library, for `cmake --install` or as a part of another project. Under pip it builds
+# the Python module too, so that `pip install` needs neither Bazel nor Java.
 cmake_minimum_required(VERSION 3.21)
-project(npu_dryrun LANGUAGES CXX)
+project(npu_dryrun VERSION 0.1.0 LANGUAGES NONE)
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-semantic-interposition")
+option(DRYRUN_BUILD_TESTS "Build the core's tests, which are otherwise run with Bazel" OFF)
+option(DRYRUN_INSTALL "Install the C++ library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 
-find_package(absl QUIET)
-find_package(Protobuf QUIET)
-find_path(STACKTRACE_INCLUDE_DIR boost/stacktrace.hpp)
-if(NOT absl_FOUND OR NOT Protobuf_PROTOC_EXECUTABLE OR NOT STACKTRACE_INCLUDE_DIR)
-  message(FATAL_ERROR "npu-dryrun needs Abseil, protobuf and Boost.Stacktrace. On Debian or Ubuntu: "
-    "apt-get install libabsl-dev libprotobuf-dev protobuf-compiler libboost-stacktrace-dev")
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT DEFINED ENV{CMAKE_BUILD_TYPE})
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
 endif()
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+include(cmake/requirements.cmake)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-semantic-interposition")
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS tracing/*.cc simulator/*.cc tensor/*.cc)
-file(GLOB protos CONFIGURE_DEPENDS tracing/*.proto simulator/*.proto)
-add_library(dryrun SHARED ${sources})
-protobuf_generate(TARGET dryrun PROTOS ${protos})
-target_include_directories(dryrun PUBLIC . ${CMAKE_BINARY_DIR} ${STACKTRACE_INCLUDE_DIR})
+# Adds the source files that match the patterns. Each top folder compiles as one file, because the
+# libraries' headers cost more to compile than the code that uses them.
+function(dryrun_add_sources target)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${ARGN})
+  target_sources(${target} PRIVATE ${sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source ${sources})
+    string(REGEX MATCH "^[a-z]+" folder ${source})
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+endfunction()
+
+add_library(dryrun SHARED)
+add_library(dryrun::dryrun ALIAS dryrun)
+dryrun_add_sources(dryrun tracing/*.cc simulator/*.cc tensor/*.cc)
+target_compile_features(dryrun PUBLIC cxx_std_20)
+target_include_directories(dryrun
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}>)
+target_include_directories(dryrun SYSTEM PRIVATE ${DRYRUN_BOOST_INCLUDE_DIR})
 target_link_libraries(dryrun
   PUBLIC absl::btree absl::flat_hash_map absl::flat_hash_set absl::node_hash_map absl::statusor
          absl::str_format protobuf::libprotobuf
-  PRIVATE backtrace ${CMAKE_DL_LIBS})
-set_target_properties(dryrun PROPERTIES INSTALL_RPATH "$ORIGIN")
+  PRIVATE $<$<BOOL:${DRYRUN_HAS_LIBBACKTRACE}>:backtrace> ${CMAKE_DL_LIBS})
+
+file(GLOB_RECURSE protos CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+  tracing/*.proto simulator/*.proto)
+foreach(proto ${protos})
+  string(REGEX REPLACE "proto$" pb stem ${PROJECT_BINARY_DIR}/${proto})
+  add_custom_command(OUTPUT ${stem}.cc ${stem}.h
+    COMMAND protobuf::protoc --experimental_allow_proto3_optional --cpp_out=${PROJECT_BINARY_DIR}
+            ${proto}
+    DEPENDS ${protos} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} VERBATIM)
+  target_sources(dryrun PRIVATE ${stem}.cc)
+endforeach()
 
 file(GLOB cards CONFIGURE_DEPENDS simulator/cards/*.textproto)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${cards})
+set(catalogue "")
 foreach(card_file ${cards})
   file(READ ${card_file} text)
   string(APPEND catalogue "${text}")
 endforeach()
 file(CONFIGURE OUTPUT simulator/cards.inc CONTENT "R\"cards(@catalogue@)cards\"\n" @ONLY)
 
-file(GLOB module_sources CONFIGURE_DEPENDS bindings/python/*.cc bindings/mindspore/*.cc)
-pybind11_add_module(_core NO_EXTRAS ${module_sources})
-target_link_libraries(_core PRIVATE dryrun)
-# Abseil and protobuf travel with the wheel and load privately, because the frameworks bring their
-# own. An old-style RPATH also covers the libraries that they need in turn.
-set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/_native/lib")
-foreach(target _core dryrun)
-  target_link_options(${target} PRIVATE -Wl,--disable-new-dtags)
-endforeach()
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  include(cmake/python_module.cmake)
+elseif(DRYRUN_INSTALL)
+  include(cmake/package.cmake)
+endif()
 
-# With CMAKE_UNITY_BUILD, which the wheel sets, each folder compiles as one file.
-set_target_properties(_core dryrun PROPERTIES UNITY_BUILD_MODE GROUP)
-foreach(source ${sources} ${module_sources})
-  file(RELATIVE_PATH relative ${CMAKE_SOURCE_DIR} ${source})
-  string(REGEX MATCH "^[a-z]+" folder ${relative})
-  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
-endforeach()
-
-install(TARGETS _core DESTINATION dryrun)
-install(TARGETS dryrun RUNTIME_DEPENDENCY_SET bundled DESTINATION dryrun/_native/lib)
-install(RUNTIME_DEPENDENCY_SET bundled
-  PRE_INCLUDE_REGEXES absl protobuf PRE_EXCLUDE_REGEXES ".*" DESTINATION dryrun/_native/lib)
-find_path(ABSL_HEADER_DIR absl/base/config.h REQUIRED)
-install(DIRECTORY tracing simulator tensor ${ABSL_HEADER_DIR}/absl DESTINATION dryrun/_native/src
-  FILES_MATCHING PATTERN *.h PATTERN *.inc)
-install(DIRECTORY bindings/torch DESTINATION dryrun/_native/src/bindings)
+if(DRYRUN_BUILD_TESTS)
+  find_package(GTest CONFIG REQUIRED)
+  enable_testing()
+  add_executable(core_tests)
+  dryrun_add_sources(core_tests tests/cpp/*_test.cc)
+  # Line tables let a host-read warning name its source line.
+  target_compile_options(core_tests PRIVATE -g1)
+  target_link_libraries(core_tests PRIVATE dryrun GTest::gmock GTest::gtest_main)
+  add_test(NAME core_tests COMMAND core_tests)
+endif()

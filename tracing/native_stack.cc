@@ -1,6 +1,11 @@
 #include "tracing/native_stack.h"
 
+// Debian's and Ubuntu's GCC come with libbacktrace. Most other compilers do not.
+#if __has_include(<backtrace.h>)
 #include <backtrace.h>
+#else
+#include <dlfcn.h>
+#endif
 
 #include <algorithm>
 #include <boost/core/demangle.hpp>
@@ -35,6 +40,7 @@ bool IsInfrastructure(absl::string_view function) {
          absl::StartsWith(function, "boost::") || absl::StartsWith(function, "absl::");
 }
 
+#if __has_include(<backtrace.h>)
 void IgnoreError(void* /*data*/, const char* /*message*/, int /*number*/) {}
 
 // Boost's own lookup skips inlined calls, and reads the debug information again for each thread.
@@ -63,6 +69,14 @@ Frames LookUp(uintptr_t address) {
   backtrace_syminfo(DebugInformation(), address, set_name, IgnoreError, &frames.back());
   return frames;
 }
+#else
+// Only the names of exported functions are known.
+Frames LookUp(uintptr_t address) {
+  Dl_info symbol{};
+  dladdr(reinterpret_cast<void*>(address), &symbol);  // NOLINT(performance-no-int-to-ptr)
+  return {{.function = std::string(absl::NullSafeStringView(symbol.dli_sname))}};
+}
+#endif
 
 Frames Symbolize(const boost::stacktrace::frame& return_address) {
   // One byte back is still inside the call, whose line is wanted.
