@@ -15,8 +15,8 @@ demo: system
 
 test: setup
 	$(BAZEL) test //...
-	$(BIN)/pytest -n 2 --dist loadfile --ignore-glob '*/test_mindspore*'
-	.venv-mindspore/bin/pytest tests/python/test_mindspore*.py
+	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/python/mindspore
+	.venv-mindspore/bin/pytest tests/python/mindspore
 
 sanitize: tools
 	$(BAZEL) test --config=asan //tests/...
@@ -29,6 +29,7 @@ lint: tools | $(BIN)/ruff
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	$(BIN)/python scripts/tidy.py
 
 format: | $(BIN)/ruff

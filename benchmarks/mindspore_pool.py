@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import dryrun
-from dryrun.cann import card
-from dryrun.patches import mindspore as patch
+from dryrun.mindspore import attach as patch
+from dryrun.mindspore.cann import cann
 
 GIB = 2**30
 # MS_ALLOC_CONF, set_memory's arguments, and the bits of the largest request.
@@ -70,7 +70,7 @@ def compare(conf: str, sizes: tuple[str, ...], bits: int, requests: int) -> None
         try:
             request()
         except RuntimeError as error:
-            if card.out_of_memory or "memory" not in str(error):
+            if cann.out_of_memory or "memory" not in str(error):
                 raise
             break
         done += 1
@@ -88,7 +88,7 @@ def main() -> int:
     requests = parser.parse_args().requests
     # MindSpore's pool gets the settings and the limit that a dry run keeps from it.
     del patch.NATIVE_VARIABLES["MS_ALLOC_CONF"]
-    card.limit_own_pool(8 * GIB)
+    cann.limit_own_pool(8 * GIB)
     os.environ["GLOG_v"] = "3"  # noqa: SIM112
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -25,7 +25,7 @@ MIB = 2**20
 
 
 def run_mindspores_own() -> None:
-    from dryrun.cann import library
+    from dryrun.mindspore import cann_library as library
 
     spec = importlib.util.find_spec("mindspore")
     assert spec is not None and spec.origin is not None

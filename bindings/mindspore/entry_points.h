@@ -1,5 +1,5 @@
 // The virtual CANN: the C functions that MindSpore's Ascend plugin calls. A small generated library
-// exports their names and asks here for the code; see python/dryrun/cann/library.py.
+// exports their names and asks here for the code; see python/dryrun/mindspore/cann_library.py.
 #pragma once
 
 #include <string>

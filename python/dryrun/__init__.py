@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         restore_attention_fallback,
         use_npu,
     )
-    from dryrun.session import Run
+    from dryrun.runs import Run
 
 __all__ = [
     "apply_attention_fallback",
@@ -37,6 +37,10 @@ __all__ = [
 LEVEL_VARIABLE = "MS_SIMULATION_LEVEL"
 # MindSpore runs these levels on a real card.
 REAL_CARD_LEVELS = ("2", "3")
+
+
+# Modules that have moved since the first release keep their names here.
+__path__.append(f"{__path__[0]}{os.sep}_released")
 
 
 def mock(value: Any, *args: Any) -> Any:

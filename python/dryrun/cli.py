@@ -7,10 +7,12 @@ from typing import Any
 
 import click
 
-from dryrun import LEVEL_VARIABLE, REAL_CARD_LEVELS, _core, messages, runner, session, snapshots
-from dryrun.commands import diff, fit, plan
+from dryrun import LEVEL_VARIABLE, REAL_CARD_LEVELS, _core, messages, session
+from dryrun.commands import diff, doctor, fit, plan
 from dryrun.errors import SetupError
-from dryrun.outputs import Outputs, check_writable
+from dryrun.job import runner
+from dryrun.reports import snapshots
+from dryrun.reports.outputs import Outputs, check_writable
 
 _BAD_USAGE = 2
 
@@ -115,7 +117,7 @@ def run(
     )
     if level in REAL_CARD_LEVELS:
         note = f"{LEVEL_VARIABLE}={level} means a run on a real card; it is treated as level 1."
-        dry_run.simulator.add_note(note)
+        dry_run.note("simulation_level", note)
     return runner.execute(program, dry_run, outputs)
 
 
@@ -163,6 +165,7 @@ def devices(name: str | None) -> None:
 dryrun.add_command(fit.command(run))
 dryrun.add_command(plan.plan)
 dryrun.add_command(diff.diff)
+dryrun.add_command(doctor.doctor)
 
 
 def main() -> None:

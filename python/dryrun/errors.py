@@ -5,5 +5,9 @@ class SetupError(Exception):
     """The dry run cannot start or go on. The message is one line that says what to change."""
 
 
+class RunAborted(BaseException):
+    """A SetupError from inside the program, which must not catch it with `except Exception`."""
+
+
 class StepLimitReached(BaseException):
     """Ends the program after --steps. Like SystemExit, it passes `except Exception`."""

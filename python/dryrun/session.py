@@ -1,156 +1,67 @@
-"""One dry run: a simulator, and everything attached to the process on its behalf."""
+"""Starts dry runs: attaches the simulator, the frameworks and the integrations to the process."""
 
 import atexit
 import contextlib
-import dataclasses
-import functools
 import os
-import shutil
 import sys
 import sysconfig
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
-from dryrun import LEVEL_VARIABLE, _core, messages
-from dryrun.cluster.membership import Membership
-from dryrun.errors import SetupError, StepLimitReached
+from dryrun import LEVEL_VARIABLE, _core, files, integrations, patching
+from dryrun.errors import RunAborted, SetupError, StepLimitReached
+from dryrun.mindspore import attach as mindspore
+from dryrun.pytorch import shimming
+from dryrun.runs import Options, Run, active, current
+
+__all__ = ["Options", "Run", "active", "current", "run_until_exit", "simulate", "start"]
 
 DEVICE_VARIABLE = "DRYRUN_DEVICE"
 # Set for child processes, which stay quiet unless they use a card themselves.
 _PARENT_VARIABLE = "DRYRUN_PARENT"
-
-_runs: list["Run"] = []
 
 _core.set_standard_library(sysconfig.get_path("stdlib"))
 _core.add_framework_folder(f"{Path(__file__).parent}{os.sep}")
 _core.add_framework_folder("<frozen ")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    device: str = "910b3"
-    # None is one card, with none of torchrun's variables set.
-    cards: int | None = None
-    ranks: str | None = None
-    oom: str = "report"
-    budget: int | str | None = None
-    steps: int | None = None
-    strict: bool = False
-    max_compilations: int | None = None
-    transfer: bool = False
-    allow_uploads: bool = False
-    level: int = 1
+def start(run: Run) -> None:
+    outermost = run.begin()
+
+    def attach_to_pytorch(_run: Run, _torch: ModuleType) -> None:
+        from dryrun.pytorch import attach, patches
+
+        attach.attach(run, outermost)
+        patches.apply(run, outermost)
+        if outermost:
+            integrations.start(run, integrations.over_pytorch())
+
+    try:
+        _set_variables(run)
+        shimming.shim_torch_npu(run)
+        # A run inside another keeps the outer one's protection.
+        if outermost:
+            files.protect(run)
+            integrations.start(run, integrations.at_start())
+            mindspore.attach(run)
+        patching.apply(run, [patching.Hook(patching.SAFETY, "torch", attach_to_pytorch)])
+    except BaseException:
+        run.cleanup.close()
+        raise
 
 
-class Run:
-    """`report` is the protobuf report: live while the run lasts, and fixed once it has ended."""
-
-    def __init__(self, options: Options) -> None:
-        if options.oom not in ("report", "raise"):
-            raise ValueError(f"oom must be 'report' or 'raise', not {options.oom!r}")
-        budget = options.budget
-        self.options = options
-        self.simulator = _core.Simulator(
-            options.device,
-            options.level,
-            options.oom == "raise",
-            _core.parse_bytes(budget) if isinstance(budget, str) else budget,
-            options.strict,
-            options.max_compilations,
-        )
-        self.profile = messages.Profile.FromString(self.simulator.profile())
-        if options.transfer and self.profile.device_type != "npu":
-            raise ValueError(f"--transfer moves a script to an NPU, and {options.device} is none")
-        self.cluster = Membership(options.cards, options.ranks)
-        # Each says whether an exception is a framework's out-of-memory error.
-        self.out_of_memory_tests: list[Callable[[BaseException], bool]] = (
-            _runs[0].out_of_memory_tests if _runs else []
-        )
-        # Each waits for work that a framework does in the background.
-        self.before_report: list[Callable[[], None]] = []
-        # Whether the whole run is being traced for an output file.
-        self.traced = False
-        # Undoes, when the run ends, whatever was changed for it.
-        self.cleanup = contextlib.ExitStack()
-        self._process = os.getpid()
-        self._final_report: bytes | None = None
-
-    @property
-    def report(self) -> Any:
-        return messages.Report.FromString(self._final_report or self._make_report(None))
-
-    @functools.cached_property
-    def scratch(self) -> Path:
-        """A folder that goes away with the run."""
-        return Path(tempfile.mkdtemp(prefix="dryrun-")).resolve()
-
-    def start(self) -> None:
-        from dryrun import patches
-
-        self._process = os.getpid()
-        self.cleanup.callback(_core.detach, _core.attach(self.simulator))
-        _runs.append(self)
-        self.cleanup.callback(_runs.remove, self)
-        # Ranks share their supervisor's folder, and so see each other's diverted files.
-        if not self.cluster.is_supervised:
-            self.cleanup.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-        try:
-            if self.options.cards is not None:
-                per_node = max(self.profile.interconnect.cards_per_node, 1)
-                for name, value in self.cluster.variables(per_node).items():
-                    self.set_variable(name, value)
-            self.set_variable(LEVEL_VARIABLE, str(self.options.level))
-            is_file = Path(self.options.device).is_file()
-            self.set_variable(
-                DEVICE_VARIABLE,
-                str(Path(self.options.device).resolve()) if is_file else self.options.device,
-            )
-            self.set_variable(_PARENT_VARIABLE, str(self._process))
-            patches.apply(self, outermost=len(_runs) == 1)
-        except BaseException:
-            self.cleanup.close()
-            raise
-
-    def finish(self, error: BaseException | None = None) -> bytes:
-        """Ends the run and returns its serialised report."""
-        if self._final_report is None:
-            self._final_report = self._make_report(error)
-            # A forked child shares the scratch folder, which is its parent's to remove.
-            if self.in_own_process:
-                self.cleanup.close()
-        return self._final_report
-
-    def _make_report(self, error: BaseException | None) -> bytes:
-        for wait in self.before_report:
-            wait()
-        return self.cluster.describe(self.simulator.report(*_outcome(error, self)))
-
-    @property
-    def in_own_process(self) -> bool:
-        return os.getpid() == self._process
-
-    def set_variable(self, name: str, value: str) -> None:
-        before = os.environ.get(name)
-        os.environ[name] = value
-        if before is None:
-            self.cleanup.callback(os.environ.pop, name, None)
-        else:
-            self.cleanup.callback(os.environ.__setitem__, name, before)
-
-    def record_diversion(self, action: str, target: object) -> None:
-        self.simulator.add_diversion(action, _printable(str(target)))
-
-
-def active() -> Run | None:
-    return _runs[-1] if _runs else None
-
-
-def current() -> Run:
-    if not _runs:
-        raise SetupError("the virtual device cannot be used after its dry run has ended")
-    return _runs[-1]
+def _set_variables(run: Run) -> None:
+    if run.options.cards is not None:
+        per_node = max(run.profile.interconnect.cards_per_node, 1)
+        for name, value in run.cluster.variables(per_node).items():
+            run.set_variable(name, value)
+    run.set_variable(LEVEL_VARIABLE, str(run.options.level))
+    device = Path(run.options.device)
+    run.set_variable(
+        DEVICE_VARIABLE, str(device.resolve()) if device.is_file() else run.options.device
+    )
+    run.set_variable(_PARENT_VARIABLE, str(os.getpid()))
 
 
 @contextlib.contextmanager
@@ -158,22 +69,24 @@ def simulate(options: Options) -> Iterator[Run]:
     run = Run(options)
     if len(run.cluster.chosen) > 1:
         raise ValueError("one process simulates one rank; use `dryrun run` for several")
-    run.start()
     try:
+        start(run)
         yield run
     except BaseException as error:
         run.finish(error)
+        if isinstance(error, RunAborted):
+            raise SetupError(str(error)) from None
         if not isinstance(error, StepLimitReached):
             raise
     run.finish()
 
 
 def run_until_exit(level: int) -> None:
-    if _runs:
+    if active():
         return
     is_child = _PARENT_VARIABLE in os.environ
     run = Run(Options(device=os.environ.get(DEVICE_VARIABLE) or Options.device, level=level))
-    run.start()
+    start(run)
 
     def report() -> None:
         used = run.simulator.progress()[2] > 0
@@ -184,26 +97,3 @@ def run_until_exit(level: int) -> None:
             sys.stderr.write(text)
 
     atexit.register(report)
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _outcome(error: BaseException | None, run: Run) -> tuple[int, str]:
-    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-        return messages.Report.FINISHED, ""
-    if isinstance(error, StepLimitReached):
-        return messages.Report.STOPPED_AT_STEP_LIMIT, ""
-    if isinstance(error, KeyboardInterrupt):
-        return messages.Report.INTERRUPTED, "it was interrupted"
-    summary = _printable(f"{type(error).__name__}: {error}".partition("\n")[0])
-    torch = sys.modules.get("torch")
-    cause: BaseException | None = error
-    while cause is not None:
-        if torch is not None and isinstance(cause, torch.OutOfMemoryError):
-            return messages.Report.DIED_OF_OUT_OF_MEMORY, summary
-        if any(test(cause) for test in run.out_of_memory_tests):
-            return messages.Report.DIED_OF_OUT_OF_MEMORY, summary
-        cause = cause.__cause__
-    return messages.Report.FAILED, summary

@@ -40,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _start(config: pytest.Config, options: Any) -> None:
     if options.dryrun and not config.pluginmanager.has_plugin("dryrun-card"):
-        from dryrun.pytest_card import CardPlugin
+        from dryrun.pytest_plugin import CardPlugin
 
         config.pluginmanager.register(CardPlugin(config, options.dryrun_device), "dryrun-card")
 

@@ -15,8 +15,9 @@ import textwrap
 from pathlib import Path
 
 import dryrun
-from dryrun import _core, messages, runner, session
-from dryrun.outputs import Outputs
+from dryrun import _core, messages, session
+from dryrun.job import runner
+from dryrun.reports.outputs import Outputs
 
 PRELUDE = """
 import os, sys, torch, torch.distributed as dist

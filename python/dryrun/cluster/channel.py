@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dryrun.cluster.hub import Answer, Post
+from dryrun.cluster.meeting_point import Answer, Post
 from dryrun.cluster.peers import Peers
 
 

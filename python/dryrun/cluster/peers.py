@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
-from dryrun.cluster.hub import Answer, Post, check_agreement
+from dryrun.cluster.meeting_point import Answer, Post, check_agreement
 
 _POSTS_PER_MESSAGE = 256
 

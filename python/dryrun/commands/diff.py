@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from dryrun import _core, report_file
+from dryrun import _core
 from dryrun.errors import SetupError
+from dryrun.reports import report_file
 
 _LARGEST_PERCENT = 10_000
 

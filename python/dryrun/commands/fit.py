@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from dryrun import _core, runner, session
+from dryrun import _core, session
 from dryrun.errors import SetupError
-from dryrun.outputs import Outputs
-from dryrun.search import job, table
+from dryrun.job import runner
+from dryrun.reports.outputs import Outputs
+from dryrun.search import limit, table
 
 _LARGEST_VALUE = 2**31 - 1
 _OWN_OPTIONS = [
@@ -74,17 +75,19 @@ def _fit(
 ) -> int:
     name, values = _parse_range(vary)
     program = runner.Program.find(module, arguments)
-    if name != job.CARDS and not any(f"{{{name}}}" in each for each in program.arguments):
+    if name != limit.CARDS and not any(f"{{{name}}}" in each for each in program.arguments):
         raise SetupError(f"put {{{name}}} among the program's arguments, where the value goes")
-    if name == job.CARDS and options["cards"] is not None:
+    if name == limit.CARDS and options["cards"] is not None:
         raise SetupError("--cards cannot be both given and varied")
     paths: list[Path | None] = [
         options.pop(output) for output in ("json_path", "snapshot", "events", "html", "trace")
     ]
     outputs = Outputs.checked(*paths, inputs=[program.target, *devices])
-    work = job.Job(program, session.Options(**options), name, values, share_imports=not fresh)
-    answers = job.search(work, devices, outputs)
-    status = job.exit_status(answers)
+    work = limit.Question(
+        program, session.Options(**options), name, values, share_imports=not fresh
+    )
+    answers = limit.search(work, devices, outputs)
+    status = limit.exit_status(answers)
     shown = answers[0].output if status == 1 else _core.render_text(answers[0].report).rstrip()
     click.echo(f"\n{shown}\n\n{table.render(answers)}", err=True)
     return status

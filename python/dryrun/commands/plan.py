@@ -7,14 +7,15 @@ from typing import Any
 
 import click
 
-from dryrun import messages, runner, session
+from dryrun import messages, session
 from dryrun.errors import SetupError
-from dryrun.outputs import Outputs
-from dryrun.search import job, table
+from dryrun.job import runner
+from dryrun.reports.outputs import Outputs
+from dryrun.search import limit, table
 
 # Starts the notes in which the planned job describes itself.
 NOTE = "Planned job: "
-_PROGRAM = "dryrun.planned_job"
+_PROGRAM = "dryrun.commands.planned_program"
 
 
 def _choice(*names: str) -> click.Choice[str]:
@@ -87,8 +88,10 @@ def plan(
     most = 1 if recipe["sharding"] == "none" else max_cards
     program = runner.Program(_PROGRAM, True, [json.dumps(recipe)])
     counts = [1 << power for power in range(most.bit_length())]
-    answers = job.search(job.Job(program, session.Options(), job.CARDS, counts), devices, outputs)
-    status = job.exit_status(answers)
+    answers = limit.search(
+        limit.Question(program, session.Options(), limit.CARDS, counts), devices, outputs
+    )
+    status = limit.exit_status(answers)
     if status == 1:
         click.echo(answers[0].output, err=True)
     reports = [messages.Report.FromString(answer.report) for answer in answers]

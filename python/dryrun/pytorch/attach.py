@@ -9,7 +9,7 @@ import torch
 from dryrun import _core
 from dryrun.errors import SetupError
 from dryrun.pytorch import native, steps
-from dryrun.session import Run
+from dryrun.runs import Run
 
 _CARDS_PER_HOST = 8
 _VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}

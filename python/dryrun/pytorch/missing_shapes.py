@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dryrun import session
+from dryrun import runs
 
 _libraries: list[torch.library.Library] = []
 
@@ -32,8 +32,9 @@ def _channel_gradients(
 
 
 def _stay_padded(*_: Any) -> bool:
-    session.current().simulator.add_note(
-        "TransformerEncoder was simulated with its padding, where a card may use nested tensors."
+    runs.current().note(
+        "padded_encoder",
+        "TransformerEncoder was simulated with its padding, where a card may use nested tensors.",
     )
     return False
 

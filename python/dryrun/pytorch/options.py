@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dryrun import session
+from dryrun import runs
 
 __all__ = [
     "clear_npu_overflow_flag",
@@ -28,17 +28,17 @@ __all__ = [
 ]
 
 # Runs in which Module.to converts Linear weights to FRACTAL_NZ.
-_fractal_products: "weakref.WeakSet[session.Run]" = weakref.WeakSet()
+_fractal_products: "weakref.WeakSet[runs.Run]" = weakref.WeakSet()
 
 
 class _Config:
     @property
     def allow_internal_format(self) -> bool:
-        return session.current().simulator.internal_formats
+        return runs.current().simulator.internal_formats
 
     @allow_internal_format.setter
     def allow_internal_format(self, allowed: bool) -> None:
-        session.current().simulator.internal_formats = bool(allowed)
+        runs.current().simulator.internal_formats = bool(allowed)
 
 
 config = _Config()
@@ -48,19 +48,19 @@ conv = types.SimpleNamespace(allow_hf32=True)
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:
-    session.current().simulator.jit_compile = bool(jit_compile)
+    runs.current().simulator.jit_compile = bool(jit_compile)
 
 
 def is_jit_compile_false() -> bool:
-    return not session.current().simulator.jit_compile
+    return not runs.current().simulator.jit_compile
 
 
 def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
-    (_fractal_products.discard if is_nd else _fractal_products.add)(session.current())
+    (_fractal_products.discard if is_nd else _fractal_products.add)(runs.current())
 
 
 def get_mm_bmm_format_nd() -> bool:
-    return session.current() not in _fractal_products
+    return runs.current() not in _fractal_products
 
 
 def set_option(option: dict[str, Any]) -> None:
@@ -74,16 +74,16 @@ def set_option(option: dict[str, Any]) -> None:
         elif name == "MM_BMM_ND_ENABLE":
             set_mm_bmm_format_nd(value == "enable")
         else:
-            session.current().simulator.add_note(f"The NPU option {name} is not simulated.")
+            runs.current().note("ignored_setting", f"The NPU option {name} is not simulated.")
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    has_bfloat16 = session.current().profile.bfloat16
+    has_bfloat16 = runs.current().profile.bfloat16
     return [torch.float16, *([torch.bfloat16] if has_bfloat16 else []), torch.float32]
 
 
 def get_npu_overflow_flag() -> bool:
-    session.current().simulator.add_note("The overflow flag was read, and guessed to be clear.")
+    runs.current().note("overflow_flag", "The overflow flag was read, and guessed to be clear.")
     return False
 
 

@@ -13,15 +13,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from dryrun import session
+from dryrun import runs
 from dryrun.pytorch import native
-from dryrun.step_count import count_step
+from dryrun.steps import count_step
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _in_larger_step = contextvars.ContextVar("in_larger_step", default=False)
 
 
-def watch_optimizers(run: session.Run) -> None:
+def watch_optimizers(run: runs.Run) -> None:
     run.cleanup.callback(register_optimizer_step_pre_hook(_before_step).remove)
     run.cleanup.callback(register_optimizer_step_post_hook(_after_step).remove)
 

@@ -13,9 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dryrun import _core, messages, report_file, runner, session
+from dryrun import _core, messages, session
 from dryrun.errors import SetupError
-from dryrun.outputs import Outputs
+from dryrun.job import runner
+from dryrun.reports import report_file
+from dryrun.reports.outputs import Outputs
 from dryrun.search import imports, processes
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 20.0

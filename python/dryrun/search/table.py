@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from dryrun import _core, messages
-from dryrun.search import job
+from dryrun.search import limit
 
 
-def render(answers: Sequence[job.Answer]) -> str:
+def render(answers: Sequence[limit.Answer]) -> str:
     searches = [messages.Search.FromString(answer.search) for answer in answers]
     name = searches[0].name
-    title = "FEWEST CARDS" if name == job.CARDS else f"LARGEST {name.upper()}"
+    title = "FEWEST CARDS" if name == limit.CARDS else f"LARGEST {name.upper()}"
     rows = [["CARD", title, "NEEDS", "CAPACITY", "STEP (ESTIMATE)", "LIMIT"]]
     rows += [_row(search, answer.report) for search, answer in zip(searches, answers, strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -21,26 +21,26 @@ def render(answers: Sequence[job.Answer]) -> str:
 
 def _row(search: Any, report: bytes) -> list[str]:
     failures = [probe for probe in search.probes if probe.result == probe.DOES_NOT_FIT]
-    sign = -1 if search.name == job.CARDS else 1
+    sign = -1 if search.name == limit.CARDS else 1
     miss = min(failures, key=lambda probe: sign * probe.value, default=None)
     if miss is not None:
-        limit = f"{search.name}={miss.value} does not fit: it needs {job.need(miss)}"
+        bound = f"{search.name}={miss.value} does not fit: it needs {limit.need(miss)}"
     elif any(sign * probe.value > sign * search.best_value for probe in search.probes):
-        limit = "the program rejects the rest"
-    elif search.name == job.CARDS and search.best_value == 1:
-        limit = "-"
+        bound = "the program rejects the rest"
+    elif search.name == limit.CARDS and search.best_value == 1:
+        bound = "-"
     else:
-        limit = "the end of the range"
+        bound = "the end of the range"
     if not search.HasField("best_value"):
         capacity = "-" if miss is None else _core.format_bytes(miss.capacity_bytes)
-        return [search.device, "none", "-", capacity, "-", limit if miss else "the program failed"]
+        return [search.device, "none", "-", capacity, "-", bound if miss else "the program failed"]
     rank = messages.RankReport.FromString(_core.worst_rank(report))
     seconds = rank.estimated_step_seconds
     return [
         search.device,
         str(search.best_value),
-        job.need(rank),
+        limit.need(rank),
         _core.format_bytes(rank.capacity_bytes),
         _core.format_seconds(seconds) if seconds else "-",
-        limit,
+        bound,
     ]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from dryrun import _core, session
+from dryrun import _core, runs
 from dryrun.pytorch import native
 
 __all__ = [
@@ -144,7 +144,7 @@ def get_device_name(device: Device = None) -> str:
 
 
 def get_device_capability(device: Device = None) -> tuple[int, int] | None:
-    declared = session.current().profile.compute_capability
+    declared = runs.current().profile.compute_capability
     text = declared or os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")
     if not text:
         return None
@@ -153,7 +153,7 @@ def get_device_capability(device: Device = None) -> tuple[int, int] | None:
 
 
 def get_device_properties(device: Device = None) -> Properties:
-    profile = session.current().profile
+    profile = runs.current().profile
     major, minor = get_device_capability() or (None, None)
     vector_cores = profile.cores * (2 if profile.fused_attention else 1)
     return Properties(
@@ -171,7 +171,7 @@ def get_device_properties(device: Device = None) -> Properties:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return bool(session.current().profile.bfloat16)
+    return bool(runs.current().profile.bfloat16)
 
 
 def can_device_access_peer(device: Device, peer_device: Device) -> bool:

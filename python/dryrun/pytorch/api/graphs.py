@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from dryrun import session
+from dryrun import runs
 from dryrun.pytorch import native
 from dryrun.pytorch.api import devices, memory, streams
 
@@ -19,7 +19,7 @@ graph_pool_handle = memory.new_pool_id
 
 
 def is_current_stream_capturing() -> bool:
-    run = session.active()
+    run = runs.active()
     return run is not None and run.simulator.capturing(devices.current_device())
 
 
@@ -38,7 +38,7 @@ class Graph:
                 "create a new instance."
             )
         pool = getattr(pool, "id", pool) or graph_pool_handle()
-        simulator, stream = session.current().simulator, streams.current_stream()
+        simulator, stream = runs.current().simulator, streams.current_stream()
         simulator.begin_capture(stream.device_index, stream.stream_id, pool[1])
         self._pool = pool
         self._release = weakref.finalize(self, simulator.release_pool, stream.device_index, pool[1])
@@ -46,7 +46,7 @@ class Graph:
 
     def capture_end(self) -> None:
         stream = streams.current_stream()
-        session.current().simulator.end_capture(stream.device_index, stream.stream_id)
+        runs.current().simulator.end_capture(stream.device_index, stream.stream_id)
         self._writes = native.module.end_captured_writes()
 
     def replay(self) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from dryrun import _core, session, snapshots
+from dryrun import _core, runs
 from dryrun.pytorch import native
 from dryrun.pytorch.api import devices, streams
 from dryrun.pytorch.api.devices import Device, index_of
+from dryrun.reports import snapshots
 
 __all__ = [
     "MemPool",
@@ -114,7 +115,7 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def get_per_process_memory_fraction(device: Device = None) -> float:
-    return session.current().simulator.memory_fraction(index_of(device))
+    return runs.current().simulator.memory_fraction(index_of(device))
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
@@ -122,11 +123,11 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
         raise TypeError("Invalid type for fraction argument, must be `float`")
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
-    session.current().simulator.set_memory_fraction(index_of(device), fraction)
+    runs.current().simulator.set_memory_fraction(index_of(device), fraction)
 
 
 def _set_allocator_settings(env: str) -> None:
-    session.current().simulator.configure_allocator(index_of(None), env)
+    runs.current().simulator.configure_allocator(index_of(None), env)
 
 
 def get_allocator_backend() -> str:
@@ -162,7 +163,7 @@ class MemPool:
         self.id = new_pool_id()
         self.allocator = allocator
         self._users = 0
-        simulator, index = session.current().simulator, index_of(None)
+        simulator, index = runs.current().simulator, index_of(None)
         simulator.retain_pool(index, self.id[1], use_on_oom, no_split)
         weakref.finalize(self, simulator.release_pool, index, self.id[1])
 
@@ -178,21 +179,21 @@ class use_mem_pool(contextlib.ContextDecorator):
         self._pool, self._index = pool, index_of(device)
 
     def __enter__(self) -> None:
-        session.current().simulator.begin_pool(self._index, self._pool.id[1])
+        runs.current().simulator.begin_pool(self._index, self._pool.id[1])
         self._pool._users += 1
 
     def __exit__(self, *_: object) -> None:
         self._pool._users -= 1
-        session.current().simulator.end_pool(self._index, self._pool.id[1])
+        runs.current().simulator.end_pool(self._index, self._pool.id[1])
 
 
 def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str, Any]]:
-    segments = snapshots.to_pytorch(session.current().simulator.snapshot(False))["segments"]
+    segments = snapshots.to_pytorch(runs.current().simulator.snapshot(False))["segments"]
     return [segment for segment in segments if mempool_id in (None, segment["segment_pool_id"])]
 
 
 def _record_memory_history(enabled: object = "all", *_: Any, **__: Any) -> None:
-    run = session.current()
+    run = runs.current()
     # A trace of the whole run has this history in it.
     if run.traced:
         return
@@ -203,7 +204,7 @@ def _record_memory_history(enabled: object = "all", *_: Any, **__: Any) -> None:
 
 
 def _snapshot(device: Device = None, **_: Any) -> dict[str, Any]:
-    return snapshots.to_pytorch(session.current().simulator.snapshot(True))
+    return snapshots.to_pytorch(runs.current().simulator.snapshot(True))
 
 
 def _dump_snapshot(filename: "str | os.PathLike[str]" = "dump_snapshot.pickle", **_: Any) -> None:

@@ -1,5 +1,0 @@
-"""A virtual CANN, on which the Ascend plugin of the stock MindSpore wheel runs."""
-
-from dryrun import _core
-
-card = _core.VirtualCann.get()

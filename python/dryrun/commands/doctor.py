@@ -1,0 +1,100 @@
+"""`dryrun doctor`."""
+
+import concurrent.futures
+import importlib
+import importlib.metadata
+import importlib.util
+import multiprocessing
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import click
+
+from dryrun import cache, files, integrations, releases, session
+from dryrun.patching import Role, health
+
+_FRAMEWORKS = ("torch", "mindspore")
+
+
+@click.command()
+def doctor() -> int:
+    """Check this environment: its releases, the compiler, the cache and every patch.
+
+    The exit status is 1 if something would stop a dry run or make its figures wrong.
+    """
+    problems = 0
+    for line, is_problem in _findings():
+        click.echo(line)
+        problems += is_problem
+    click.echo(f"\nProblems found: {problems}" if problems else "\nNo problem found.")
+    return 1 if problems else 0
+
+
+def _findings() -> Iterator[tuple[str, bool]]:
+    version = importlib.metadata.version("npu-dryrun")
+    yield f"npu-dryrun {version} on {platform.machine()}, {sys.executable}\n\nReleases", False
+    for name, tested in releases.TESTED.items():
+        if found := _release(name):
+            is_tested = any(f"{found}.".replace("+", ".").startswith(f"{each}.") for each in tested)
+            verdict = "tested" if is_tested else f"not tested; tested are {', '.join(tested)}"
+            yield f"  {name:<17}{found:<16}{verdict}", False
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(compiler[0]):
+        said = subprocess.run([*compiler, "--version"], capture_output=True, text=True, check=False)
+        yield f"\nCompiler: {''.join(said.stdout.splitlines()[:1])}", False
+    else:
+        yield f"\nCompiler: {compiler[0]} was not found; install g++ 11 or later", True
+    size = sum(path.stat().st_size for path in cache.folder().rglob("*") if path.is_file())
+    yield f"Cache: {cache.folder()}, {size / 2**20:.0f} MiB", False
+    frameworks = [name for name in _FRAMEWORKS if importlib.util.find_spec(name)]
+    if not frameworks:
+        yield "\nNeither PyTorch nor MindSpore is installed here.", True
+    for framework in frameworks:
+        yield f"\nPatches with {framework}", False
+        # A process has room for only one framework's device, and an import may crash.
+        fork = multiprocessing.get_context("fork")
+        with concurrent.futures.ProcessPoolExecutor(1, fork) as process:
+            try:
+                yield from process.submit(_check_patches, framework).result()
+            except Exception as error:
+                yield f"  a dry run cannot start: {error}", True
+
+
+def _release(name: str) -> str:
+    try:
+        return platform.python_version() if name == "python" else importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def _check_patches(framework: str) -> list[tuple[str, bool]]:
+    # Libraries print as they load.
+    os.dup2(os.open(Path(os.devnull), os.O_WRONLY), 1)
+    with session.simulate(session.Options()) as run:
+        run.abort = lambda _message: None
+        importlib.import_module(framework)
+        patches = [patch for module in _modules(framework) for patch in module.PATCHES]
+        missing = health.unresolved(patches)
+    lines = [
+        (f"  {patch.target} ({patch.role.value}): {reason}", patch.role is not Role.SPEED)
+        for patch, reason in missing
+    ]
+    return lines or [("  all resolve", False)]
+
+
+def _modules(framework: str) -> list[ModuleType]:
+    if framework == "mindspore":
+        from dryrun.mindspore import attach
+        from dryrun.mindspore import patches as mindspore
+
+        return [files, attach, *mindspore.MODULES]
+    from dryrun.pytorch import patches as pytorch
+
+    return [files, *pytorch.MODULES, *integrations.at_start(), *integrations.over_pytorch()]

@@ -1,0 +1,1 @@
+"""A job: the user's command, and every process under it."""

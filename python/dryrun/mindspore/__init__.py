@@ -1,0 +1,1 @@
+"""MindSpore on a virtual CANN, under the Ascend plugin of its stock wheel."""

@@ -1,0 +1,168 @@
+"""Runs MindSpore's own Ascend plugin on the virtual CANN.
+
+This module imports no MindSpore: part of its work comes before MindSpore's native code loads.
+"""
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dryrun import LEVEL_VARIABLE, _core, files, patching, runs
+from dryrun.cluster.peers import Peers
+from dryrun.errors import SetupError
+from dryrun.mindspore import cann_library
+from dryrun.mindspore.cann import cann
+from dryrun.patching import (
+    ACCURACY,
+    SAFETY,
+    Hook,
+    Wrap,
+)
+
+_RELEASES = ("2.10",)
+_FIRST_GENERATION_910 = re.compile(r"Ascend910(Premium|Pro)?[AB]")
+_POOL_VARIABLE = "MS_ALLOC_CONF"
+# What MindSpore's native code is told, while os.environ keeps what the program set. At a level that
+# is none of its own, it launches kernels as on a real card, but looks for no other rank. The pool's
+# settings are for the simulator's pool. Fused kernels would bypass CANN's operator interface.
+NATIVE_VARIABLES = {
+    LEVEL_VARIABLE: "dryrun",
+    _POOL_VARIABLE: "",
+    "MS_DEV_GRAPH_KERNEL_FLAGS": "--opt_level=0",
+}
+
+
+def attach(run: runs.Run) -> None:
+    imported_before = "mindspore" in sys.modules
+
+    def load_cann(_run: runs.Run, version: ModuleType) -> None:
+        _check(version.__version__)
+        _configure(os.environ.get(_POOL_VARIABLE, ""))
+        _join_cluster()
+        package = Path(version.__file__ or "").parent
+        with files.overlay().bypassed():
+            cann_library.load(package)
+        _core.add_framework_folder(f"{package}{os.sep}")
+        _keep_native_variables(run)
+        if imported_before:
+            ctypes.CDLL(str(package / cann_library.PLUGIN))
+
+    def follow(_run: runs.Run, _mindspore: ModuleType) -> None:
+        from dryrun.mindspore import patches
+
+        patches.program.prepare(run, imported_before)
+        patching.apply(run, [patch for module in patches.MODULES for patch in module.PATCHES])
+
+    patching.apply(
+        run,
+        [
+            # The first of MindSpore's modules to finish loading that knows its version.
+            Hook(SAFETY, "mindspore.version", load_cann),
+            *(patch for patch in PATCHES if imported_before or patch not in _AFTER_IMPORT),
+            Hook(SAFETY, "mindspore", follow),
+        ],
+    )
+
+
+def _skip(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _register_except_for_ascend(original: Any, context: Any, callback: Any) -> None:
+    original(context, lambda device, path: None if device == "Ascend" else callback(device, path))
+
+
+def _check(version: str) -> None:
+    if ".".join(version.split(".")[:2]) not in _RELEASES:
+        raise SetupError(
+            f"MindSpore {version} is not supported; dry runs need {' or '.join(_RELEASES)} "
+            f"(pip install 'mindspore=={_RELEASES[-1]}.*')"
+        )
+    profile = runs.current().profile
+    if profile.device_type != "npu":
+        raise SetupError(f"MindSpore dry runs need an Ascend card, and {profile.name} is none")
+    if _FIRST_GENERATION_910.fullmatch(profile.product_name):
+        raise SetupError(
+            f"on a {profile.name} MindSpore uses GE and an older memory pool, which a dry run does "
+            "not simulate"
+        )
+
+
+def _join_cluster() -> None:
+    """MindSpore learns its place from RANK_SIZE and RANK_ID, which --cards sets if it is given."""
+    run = runs.current()
+    if run.options.cards is not None:
+        run.set_variable("RANK_SIZE", str(run.cluster.cards))
+        run.set_variable("RANK_ID", str(run.cluster.peers.rank))
+    elif size := os.environ.get("RANK_SIZE", "").strip():
+        rank = os.environ.get("RANK_ID", "").strip() or "0"
+        if not (size.isdecimal() and rank.isdecimal() and int(rank) < int(size) <= _core.MAX_CARDS):
+            raise SetupError(
+                f"RANK_SIZE must be from 1 to {_core.MAX_CARDS:,} and RANK_ID below it, not "
+                f"{size!r} and {rank!r}"
+            )
+        run.cluster.cards, run.cluster.peers = int(size), Peers(int(rank))
+    if run.cluster.cards > 1:
+        run.note(
+            "mindspore_ranks_apart",
+            "MindSpore's ranks are simulated apart: collectives give guesses, and a rank that "
+            "differs, such as another pipeline stage, needs a run of its own (RANK_ID or --ranks).",
+        )
+
+
+def _configure(alloc_conf: str) -> None:
+    run = runs.current()
+    try:
+        cann.configure(run.simulator, run.profile.product_name, alloc_conf)
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+
+
+def _keep_native_variables(run: runs.Run) -> None:
+    """MindSpore reads them late, so they must survive whatever the program sets meanwhile."""
+    put = os.putenv
+
+    def intercept(original: Callable[..., None], name: Any, *value: Any) -> None:
+        if os.fsdecode(name) == _POOL_VARIABLE:
+            _configure(os.fsdecode(value[0]) if value else "")
+        if os.fsdecode(name) not in NATIVE_VARIABLES:
+            original(name, *value)
+
+    def restore(name: str) -> None:
+        if name in os.environ:
+            put(name, os.environ[name])
+        else:
+            os.unsetenv(name)
+
+    for name, value in NATIVE_VARIABLES.items():
+        put(name, value)
+        run.cleanup.callback(restore, name)
+    patching.apply(
+        run,
+        [Wrap(SAFETY, f"os:{name}", intercept, copies=False) for name in ("putenv", "unsetenv")],
+    )
+
+
+_CHECKER = "mindspore.run_check._check_version:AscendEnvChecker"
+# The import has then registered the callbacks already.
+_AFTER_IMPORT = [Wrap(ACCURACY, f"{_CHECKER}.{step}_env", _skip) for step in ("check", "set")]
+
+# These look for CANN's files and Python packages.
+PATCHES = [
+    *(
+        Wrap(
+            ACCURACY,
+            f"mindspore._c_expression:MSContext.register_{step}_env_callback",
+            _register_except_for_ascend,
+        )
+        for step in ("check", "set")
+    ),
+    *_AFTER_IMPORT,
+    Wrap(ACCURACY, f"{_CHECKER}.check_version", _skip),
+    Wrap(ACCURACY, "mindspore.communication.management:_check_hccl", lambda _: _join_cluster()),
+]

@@ -1,0 +1,24 @@
+"""Changes to PyTorch's own Python. Importing this imports PyTorch and loads the device."""
+
+from dryrun import patching
+from dryrun.pytorch.patches import (
+    checkpoints,
+    compiler,
+    cuda,
+    distributed,
+    sharding,
+    sharding_speed,
+    tensors,
+    transfer,
+)
+from dryrun.runs import Run
+
+_ALWAYS = (checkpoints, tensors, compiler, distributed, sharding, sharding_speed, cuda)
+MODULES = (*_ALWAYS, transfer)
+
+
+def apply(run: Run, outermost: bool) -> None:
+    if outermost:
+        patching.apply(run, [patch for module in _ALWAYS for patch in module.PATCHES])
+    if transfer.is_wanted(run):
+        transfer.apply(run)

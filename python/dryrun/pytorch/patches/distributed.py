@@ -1,0 +1,218 @@
+"""Gives torch.distributed virtual backends, and a rendezvous that waits for no absent rank."""
+
+import copy
+import datetime
+import os
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+import torch
+import torch.distributed as dist
+
+from dryrun import _core, runs
+from dryrun.cluster.channel import Channel, Group
+from dryrun.cluster.peers import Peers, StorePeers
+from dryrun.errors import SetupError
+from dryrun.patching import (
+    ACCURACY,
+    SAFETY,
+    Add,
+    Hook,
+    Rebuild,
+    Replace,
+    Wrap,
+    Wrapper,
+)
+from dryrun.pytorch import native
+from dryrun.pytorch.patches import transfer
+
+_OBJECT_COLLECTIVES = """all_gather_object broadcast_object_list gather_object recv_object_list
+    scatter_object_list send_object_list"""
+# A program that uses the store itself may wait there for a rank that is not simulated.
+_STORE_TIMEOUT = datetime.timedelta(seconds=60)
+# These only check that all ranks run the same model, which ranks that are stood for do.
+_AGREEMENT_CHECKS = (
+    "torch.distributed.fsdp._exec_order_utils:_ExecOrderData._check_order",
+    "torch.distributed.utils:_verify_param_shape_across_processes",
+)
+
+# Object collectives and DDP read sizes and pickles that the program cannot choose.
+_core.add_quiet_frame("/torch/distributed/distributed_c10d.py", "")
+_core.add_quiet_frame("/torch/distributed/utils.py", "_verify_param_shape_across_processes")
+_core.add_quiet_frame("/torch/nn/parallel/distributed.py", "_pre_forward")
+
+
+def _register_backends(run: runs.Run, backend: Any) -> None:
+    native.module.install_reducer_timer()
+    if runs.on_npu(run):
+        backend.register_backend("hccl", _creator("hccl"), extended_api=True, devices=["npu"])
+    for name in ("gloo",) if runs.on_npu(run) else ("gloo", "nccl"):
+        _replace_backend(name)
+    run.cleanup.callback(_destroy_groups)
+
+
+def _replace_backend(name: str) -> None:
+    plugins = dist.Backend._plugins
+    plugins[name.upper()] = dist.Backend._BackendPlugin(_creator(name), True)
+
+
+def _creator(backend: str) -> Wrapper:
+    def create(given: Any, options: Any) -> Any:
+        run = runs.current()
+        ranks = list(given.global_ranks_in_group)
+        is_world = not ranks
+        if is_world:
+            ranks = list(range(given.group_size))
+            _join(run, given.group_rank, given.group_size, given.store)
+        buffer = getattr(options, "hccl_config", {}).get("hccl_buffer_size")
+
+        def make(group: Group) -> Any:
+            return native.module.ProcessGroup(
+                group.name,
+                backend,
+                group.ranks,
+                group.ranks.index(run.cluster.peers.rank),
+                run.cluster.cards,
+                backend == "gloo",
+                buffer,
+                Channel(run.cluster.peers, group, make),
+            )
+
+        key = f"{backend}/world" if is_world else f"{backend}/{given.group_id}/{ranks[0]}"
+        run.cluster.groups_made[key] += 1
+        described = getattr(given, "group_desc", "undefined")
+        name = "world" if is_world else given.group_id if described == "undefined" else described
+        return make(Group(f"{key}/{run.cluster.groups_made[key]}", name, backend, ranks))
+
+    return create
+
+
+def _join(run: runs.Run, rank: int, cards: int, store: Any) -> None:
+    if run.options.cards is None:
+        run.cluster.cards = cards
+        run.cluster.peers = StorePeers(rank, cards, store) if cards > 1 else Peers(0)
+    elif (rank, cards) != (run.cluster.peers.rank, run.cluster.cards):
+        raise SetupError(
+            f"the program asks to be rank {rank} of {cards}, and --cards makes it rank "
+            f"{run.cluster.peers.rank} of {run.cluster.cards}; it must read RANK and WORLD_SIZE"
+        )
+    else:
+        store.set_timeout(_STORE_TIMEOUT)
+
+
+def _make_group(
+    original: Wrapper,
+    size: int,
+    rank: int,
+    ranks: Any,
+    backend: str,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    run = runs.current()
+    if run.profile.device_type == "npu" and "nccl" in backend:
+        if not transfer.is_applied(run):
+            raise RuntimeError(
+                "Distributed package doesn't have NCCL built in: use hccl, or --transfer"
+            )
+        backend = backend.replace("nccl", "hccl").replace("cuda:", "npu:")
+    if not hasattr(dist.Backend, "_ensure_backend_registered") and (
+        "gloo" in backend or run.profile.device_type == "cuda"
+    ):
+        raise SetupError(f"PyTorch {torch.__version__} does not let gloo or nccl be simulated")
+    return original(size, rank, ranks, backend, *args, **kwargs)
+
+
+def _rendezvous(
+    original: Wrapper, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
+) -> Any:
+    run = runs.current()
+    asked = {"rank": os.environ.get("RANK", 0), "world_size": os.environ.get("WORLD_SIZE", 1)}
+    asked |= dict(parse_qsl(urlparse(url).query))
+    cards = int(asked["world_size"]) if world_size == -1 else world_size
+    if run.options.cards is None and cards > 1:
+        # Someone else has started the other ranks.
+        return original(url, rank, world_size, **kwargs)
+    path = run.scratch / f"store-{run.cluster.worlds_made()}"
+    store = dist.FileStore(str(path)) if run.cluster.is_supervised else dist.HashStore()
+    return iter([(store, int(asked["rank"]) if rank == -1 else rank, cards)])
+
+
+def _make_npu_mesh(original: Wrapper, /, *args: Any, **kwargs: Any) -> None:
+    """DTensor is slow to import, and none exists before a mesh does."""
+    from dryrun.pytorch import dtensor_rules
+
+    dtensor_rules.register()
+    original(*args, **kwargs)
+
+
+def _wait_in_store(original: Wrapper, /, *args: Any, **kwargs: Any) -> None:
+    if runs.current().options.cards is None:
+        original(*args, **kwargs)
+
+
+def _while_on(switch: Callable[[bool], None]) -> Wrapper:
+    def call(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        switch(True)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            switch(False)
+
+    return call
+
+
+def _stage(original: Wrapper, stage: Any, /, *args: Any, **kwargs: Any) -> None:
+    """All stages start at once, rather than each when its neighbour first sends to it."""
+    original(stage, *args, **kwargs)
+    ranks = dist.get_process_group_ranks(stage.group or dist.group.WORLD)
+    runs.current().cluster.peers.invite(ranks, for_values=False, is_pipeline=True)
+
+
+def _destroy_groups() -> None:
+    if dist.is_initialized() and runs.current().cluster.groups_made:
+        dist.destroy_process_group()
+
+
+_C10D = "torch.distributed.distributed_c10d"
+_REGISTRY = ("_plugins", "backend_list", "backend_capability", "default_device_backend_map")
+
+PATCHES = [
+    # Backends cannot be unregistered, so the run gets tables of its own.
+    *(Rebuild(ACCURACY, f"{_C10D}:Backend.{table}", copy.copy) for table in _REGISTRY),
+    Hook(ACCURACY, f"{_C10D}:Backend", _register_backends),
+    Add(ACCURACY, "torch.distributed:is_hccl_available", lambda: True, when=runs.on_npu),
+    Wrap(
+        ACCURACY,
+        "torch.distributed.device_mesh:DeviceMesh.__init__",
+        _make_npu_mesh,
+        when=runs.on_npu,
+    ),
+    *(
+        Wrap(
+            ACCURACY,
+            f"{owner}:is_nccl_available",
+            lambda _: transfer.is_applied(runs.current()),
+            copies=False,
+            when=runs.on_npu,
+        )
+        for owner in ("torch.distributed", _C10D)
+    ),
+    Replace(ACCURACY, f"{_C10D}:_NCCL_AVAILABLE", True, when=runs.on_cuda),
+    Wrap(ACCURACY, f"{_C10D}:_new_process_group_helper", _make_group, copies=False),
+    Wrap(ACCURACY, f"{_C10D}:_store_based_barrier", _wait_in_store, copies=False),
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL would check collectives over a real gloo group.
+    Replace(ACCURACY, f"{_C10D}:_create_process_group_wrapper", lambda wrapped_pg, **_: wrapped_pg),
+    Wrap(SAFETY, f"{_C10D}:rendezvous", _rendezvous, copies=False),
+    *(
+        Wrap(ACCURACY, check, _while_on(native.module.set_ranks_agree))
+        for check in _AGREEMENT_CHECKS
+    ),
+    *(
+        Wrap(ACCURACY, f"{_C10D}:{name}", _while_on(native.module.set_moving_objects))
+        for name in _OBJECT_COLLECTIVES.split()
+    ),
+    Wrap(ACCURACY, "torch.distributed.pipelining.stage:_PipelineStageBase.__init__", _stage),
+]

@@ -1,0 +1,30 @@
+"""The shim of torchair: Dynamo really traces, and each graph then runs unfused."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch_npu  # noqa: F401 - the real package imports it too
+
+
+class _Options:
+    """Takes any setting, at any depth. None of them changes how a graph is simulated."""
+
+    def __getattr__(self, name: str) -> "_Options":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return vars(self).setdefault(name, _Options())  # type: ignore[no-any-return]
+
+
+class CompilerConfig(_Options):
+    def __init__(self) -> None:
+        self.mode = "max-autotune"
+
+
+def get_npu_backend(**_: Any) -> Callable[..., Any]:
+    from dryrun.pytorch.patches import compiler
+
+    return compiler.run_unfused
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(f"dryrun does not simulate torchair.{name}")

@@ -1,1 +1,0 @@
-"""The stand-in for torch_npu.contrib."""
