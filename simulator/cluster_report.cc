@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "simulator/ranks.h"
+#include "tracing/verdict.h"
 
 namespace dryrun {
 namespace {
@@ -23,24 +24,23 @@ std::pair<bool, int64_t> Margin(const Report& report) {
   return {report.fits(), headroom};
 }
 
-// A line that not all ranks have says whose it is.
-RepeatedPtrField<std::string> MergeLines(const ByRank& reports,
-                                         const RepeatedPtrField<std::string>& (Report::*field)()
-                                             const) {
-  RepeatedPtrField<std::string> lines;
+// A note that not all ranks have says whose it is.
+std::vector<Note> MergeNotes(const ByRank& reports) {
+  std::vector<Note> notes;
   std::map<std::string, std::vector<int>> owners;
   for (const auto& [rank, report] : reports) {
-    for (const std::string& line : (report->*field)()) {
-      if (owners[line].empty()) *lines.Add() = line;
-      owners[line].push_back(rank);
+    for (const Note& note : NotesOf(*report)) {
+      if (owners[note.text()].empty()) notes.push_back(note);
+      owners[note.text()].push_back(rank);
     }
   }
-  for (std::string& line : lines) {
-    const std::vector<int>& ranks = owners[line];
+  for (Note& note : notes) {
+    const std::vector<int>& ranks = owners[note.text()];
     if (ranks.size() >= reports.size()) continue;
-    line = absl::StrCat(ranks.size() == 1 ? "Rank " : "Ranks ", FormatRanks(ranks), ": ", line);
+    note.set_text(absl::StrCat(ranks.size() == 1 ? "Rank " : "Ranks ", FormatRanks(ranks), ": ",
+                               note.text()));
   }
-  return lines;
+  return notes;
 }
 
 // Leaves out a row whose key a lower rank has.
@@ -99,8 +99,7 @@ Report MergeReports(const std::vector<RankOutcome>& outcomes, int cards) {
       *merged.mutable_compilations() = report->compilations();
     }
   }
-  *merged.mutable_notes() = MergeLines(reports, &Report::notes);
-  *merged.mutable_violations() = MergeLines(reports, &Report::violations);
+  SetNotes(MergeNotes(reports), merged);
   *merged.mutable_host_reads() = MergeRows(reports, &Report::host_reads, [](const HostRead& read) {
     return absl::StrCat(read.location(), read.operation(), read.guessed());
   });
@@ -110,6 +109,7 @@ Report MergeReports(const std::vector<RankOutcome>& outcomes, int cards) {
   *merged.mutable_diverted() = MergeRows(reports, &Report::diverted, [](const Diversion& entry) {
     return entry.action() + entry.target();
   });
+  Judge(merged);
   return merged;
 }
 

@@ -89,6 +89,16 @@ void CompileLog::CompleteStep() {
   ++step_;
 }
 
+void CompileLog::RestartSteps() {
+  for (const auto& [step, counts] : std::exchange(compiling_steps_, {})) {
+    this_step_.compiled += counts.compiled;
+    this_step_.hits += counts.hits;
+  }
+  for (Compilation& one : compilations_) one.step = 1;
+  for (auto& [event, step] : graph_events_) step = 1;
+  step_ = 1;
+}
+
 void CompileLog::Describe(Compilations& compilations) const {
   absl::btree_map<std::string, Counts> by_operator;
   absl::btree_map<std::string, Counts> by_line;

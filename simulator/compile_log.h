@@ -33,6 +33,8 @@ class CompileLog {
   void Record(const std::shared_ptr<const Kernel>& kernel, const Site& site, Phase phase);
   void Record(GraphCompilerEvent event);
   void CompleteStep();
+  // Everything so far becomes part of the first step.
+  void RestartSteps();
 
   void Describe(Compilations& compilations) const;
 

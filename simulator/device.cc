@@ -26,6 +26,9 @@ Device::Device(Card card, const Options& options)
     analysis_->OnOutsideBytes(outside_);
     analysis_->requests().RecordEmptyCache();
   };
+  allocator_.hooks().on_pool_release = [this](PoolId pool) {
+    analysis_->requests().RecordPoolRelease(pool);
+  };
   allocator_.hooks().on_event = [this](const AllocatorEvent& event) {
     analysis_->OnEvent(event);
     if (on_event_) on_event_(event);
@@ -72,6 +75,7 @@ absl::StatusOr<Allocation*> Device::Allocate(Bytes size, const Context& context)
                                                : dynamic_pool_->OutOfMemoryText(size)));
     block = attempt();
   }
+  recovered_ = failure_.has_value() && options_.oom == OomPolicy::kRaise;
   NotePeaks();
   Allocation* allocation = ledger_.Add(block, context.site, context.category);
   allocation->device = options_.index;
@@ -99,6 +103,12 @@ void Device::CompleteStep() {
   ledger_.CompleteStep();
 }
 
+void Device::RestartSteps() {
+  analysis_->RestartSteps();
+  ledger_.RestartSteps();
+  if (failure_) failure_->step = 1;
+}
+
 // OK if the run carries on, in which case no later request fails. A program that gets the error may
 // recover from it, so there the latest failure is the one that matters.
 absl::Status Device::OutOfMemory(Bytes requested, const Context& context,
@@ -106,8 +116,10 @@ absl::Status Device::OutOfMemory(Bytes requested, const Context& context,
   if (!failure_ || options_.oom == OomPolicy::kRaise) {
     failure_ = {context.site.stack, ledger_.step(), ledger_.phase(), requested, message};
   }
+  recovered_ = false;
   if (options_.oom == OomPolicy::kRaise) return absl::ResourceExhaustedError(message);
-  driver_.Overcommit();
+  if (dynamic_pool_ != nullptr) driver_.Overcommit();
+  driver_.MakeElastic();
   return absl::OkStatus();
 }
 
@@ -205,6 +217,7 @@ absl::Status Device::BeginCapture(StreamId stream, PoolId pool) {
   capture_ = {stream, pool};
   allocator_.RetainPool(pool);
   allocator_.SetCapturing(true);
+  analysis_->requests().RecordCapture(true);
   BeginPool(pool);
   return absl::OkStatus();
 }
@@ -216,6 +229,7 @@ absl::Status Device::EndCapture(StreamId stream) {
   }
   EndPool(capture_->second);
   allocator_.SetCapturing(false);
+  analysis_->requests().RecordCapture(false);
   capture_.reset();
   return absl::OkStatus();
 }

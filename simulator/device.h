@@ -66,6 +66,7 @@ class Device {
   absl::Status Launch(const Kernel& kernel, const Context& context);
   void EnterPhase(Phase phase);
   void CompleteStep();
+  void RestartSteps();
 
   // Memory that a library takes from the driver, past the allocator.
   absl::Status HoldOutside(Bytes size, const Context& context, absl::string_view purpose);
@@ -95,6 +96,8 @@ class Device {
   Bytes peak_reserved_bytes() const { return peak_reserved_; }
   // Whether anything asked it for memory, with or without success.
   bool used() const { return peak_reserved_ > 0 || failure_.has_value(); }
+  // The program was given an out-of-memory error, and has had a request served since the last one.
+  bool recovered() const { return recovered_; }
 
   void Describe(RankReport& report) const;
 
@@ -133,6 +136,7 @@ class Device {
   Bytes peak_reserved_ = 0;
   Bytes peak_total_ = 0;
   std::optional<Failure> failure_;
+  bool recovered_ = false;
 };
 
 }  // namespace dryrun

@@ -142,6 +142,7 @@ void Ledger::Describe(Peak& peak) const {
   peak.set_optimizer_state_bytes(by_category[Category::kOptimizerState]);
   peak.set_activation_bytes(by_category[Category::kActivation]);
   peak.set_temporary_bytes(by_category[Category::kTemporary]);
+  peak.set_kv_cache_bytes(by_category[Category::kKvCache]);
   ListHolders(by_scope, FoldedName, *peak.mutable_modules());
   ListHolders(by_stack, LocationOf, *peak.mutable_lines());
 }

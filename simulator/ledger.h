@@ -19,8 +19,15 @@ namespace dryrun {
 class Peak;
 
 enum class Phase : uint8_t { kSetup, kForward, kBackward, kOptimizer };
-enum class Category : uint8_t { kParameter, kGradient, kOptimizerState, kActivation, kTemporary };
-inline constexpr size_t kCategories = 5;
+enum class Category : uint8_t {
+  kParameter,
+  kGradient,
+  kOptimizerState,
+  kActivation,
+  kTemporary,
+  kKvCache,
+};
+inline constexpr size_t kCategories = 6;
 
 const char* NameOf(Phase phase);
 
@@ -45,6 +52,7 @@ class Ledger {
 
   void EnterPhase(Phase phase);
   void CompleteStep() { ++step_; }
+  void RestartSteps() { step_ = peak_.step = 1; }
 
   Phase phase() const { return phase_; }
   int64_t step() const { return step_; }

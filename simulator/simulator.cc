@@ -74,6 +74,9 @@ void Simulator::Tag(Allocation* allocation, Category category, ScopeId scope) {
   const std::scoped_lock lock(mutex_);
   allocation->category = category;
   allocation->tagged = true;
+  if (category == Category::kKvCache) {
+    devices_[allocation->device]->analysis().ExpectGrowth(allocation->site.stack);
+  }
   if (scope != ScopeId::kNone) allocation->site.scope = scope;
 }
 
@@ -117,18 +120,40 @@ absl::Status Simulator::WithDevice(int index, absl::FunctionRef<absl::Status(Dev
 void Simulator::EnterPhase(Phase phase) {
   const std::scoped_lock lock(mutex_);
   phase_ = phase;
+  trained_ |= phase >= Phase::kBackward;
   for (const auto& device : devices_) {
     if (device != nullptr) device->EnterPhase(phase);
   }
 }
 
-void Simulator::CompleteStep() {
+void Simulator::CompleteStep(StepKind kind) {
   const std::scoped_lock lock(mutex_);
-  ++steps_;
+  step_kind_ = steps_++ == 0 ? kind : std::min(step_kind_, kind);
+  trained_ |= kind == StepKind::kOptimizer;
   compile_log_.CompleteStep();
   for (const auto& device : devices_) {
     if (device != nullptr) device->CompleteStep();
   }
+}
+
+void Simulator::RestartSteps() {
+  const std::scoped_lock lock(mutex_);
+  steps_ = 0;
+  step_kind_ = StepKind::kOptimizer;
+  compile_log_.RestartSteps();
+  for (const auto& device : devices_) {
+    if (device != nullptr) device->RestartSteps();
+  }
+}
+
+void Simulator::RecordInputs(const std::string& module, const std::string& shapes,
+                             int64_t elements) {
+  const std::scoped_lock lock(mutex_);
+  InputTally& tally = inputs_[module];
+  const std::pair call(elements, shapes);
+  if (tally.calls == 0 || call < tally.smallest) tally.smallest = call;
+  if (tally.calls == 0 || call > tally.largest) tally.largest = call;
+  ++tally.calls;
 }
 
 void Simulator::Record(GraphCompilerEvent event) {
@@ -147,9 +172,9 @@ void Simulator::Tally(const PortabilityIssue& issue, StackId stack) {
   tally.bytes = std::max(tally.bytes, issue.bytes);
 }
 
-void Simulator::AddNote(const std::string& note) {
+void Simulator::AddNote(const std::string& code, Severity severity, const std::string& text) {
   const std::scoped_lock lock(mutex_);
-  notes_.insert(note);
+  notes_.try_emplace(text, code, severity);
 }
 
 void Simulator::AddDiversion(const std::string& action, const std::string& target) {
@@ -190,8 +215,9 @@ absl::Status Simulator::StopKernelTrace() {
   if (writer == nullptr) return absl::OkStatus();
   for (int index = 0; index < kMaxDevices; ++index) ConnectTrace(index);
   if (writer->full()) {
-    notes_.insert(
-        absl::StrCat("The trace has only the first ", KernelTrace::kMostKernels, " kernels."));
+    notes_.try_emplace(
+        absl::StrCat("The trace has only the first ", KernelTrace::kMostKernels, " kernels."),
+        "trace_cut_short", Severity::kCaveat);
   }
   return writer->Close();
 }

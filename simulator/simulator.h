@@ -49,10 +49,20 @@ struct SimulatorOptions {
   std::optional<int64_t> max_compilations;
   int rank = 0;
   WarningSink warn = WriteToStandardError;
+  // Headroom that a fit must leave.
+  std::optional<Bytes> margin;
+  // Whether a CUDA script is being moved to the NPU. Only the report's advice depends on it.
+  bool transfer = false;
 };
 
 // How the program ended. Numbered as Report::Outcome.
 enum class Outcome : uint8_t { kFinished, kStepLimit, kInterrupted, kFailed, kDiedOfOutOfMemory };
+
+// What ends a step. Numbered as Report::StepKind.
+enum class StepKind : uint8_t { kOptimizer, kMarked, kGeneratedToken, kForwardCall };
+
+// Numbered as Note::Severity.
+enum class Severity : uint8_t { kInfo, kCaveat, kWarning };
 
 class Simulator {
  public:
@@ -82,7 +92,12 @@ class Simulator {
     if (phase != phase_.load(std::memory_order_relaxed)) EnterPhase(phase);
   }
   Phase phase() const { return phase_; }
-  void CompleteStep();
+  void CompleteStep() { CompleteStep(StepKind::kOptimizer); }
+  void CompleteStep(StepKind kind);
+  // Takes back the steps so far, when what looked like inference turns out to precede training.
+  void RestartSteps();
+  // One call of an outermost module. `shapes` spells its inputs, which have `elements` in all.
+  void RecordInputs(const std::string& module, const std::string& shapes, int64_t elements);
 
   // With this on, every new kernel signature is a compilation. It starts at the card's default.
   void set_jit_compile(bool on) { jit_compile_ = on; }
@@ -93,7 +108,9 @@ class Simulator {
 
   void AddIssue(const PortabilityIssue& issue, StackId stack);
   // A repeated note or diversion is listed once.
-  void AddNote(const std::string& note);
+  void AddNote(const std::string& note) { AddNote("", Severity::kCaveat, note); }
+  // `code` is a stable name for programs, such as "estimated_time".
+  void AddNote(const std::string& code, Severity severity, const std::string& text);
   void AddDiversion(const std::string& action, const std::string& target);
 
   // Streams every later allocator event to `path`, in place of any earlier file.
@@ -122,6 +139,13 @@ class Simulator {
     Bytes bytes = 0;
   };
 
+  struct InputTally {
+    int64_t calls = 0;
+    // Elements and shapes.
+    std::pair<int64_t, std::string> smallest;
+    std::pair<int64_t, std::string> largest;
+  };
+
   Simulator(SimulatorOptions options, Card card);
 
   void EnterPhase(Phase phase);
@@ -131,6 +155,7 @@ class Simulator {
   void Tally(const PortabilityIssue& issue, StackId stack);
   void DescribeMemory(Report& report);
   void DescribeIssues(Report& report) const;
+  void DescribeInputs(Report& report) const;
   void AddNotes(Report& report) const;
 
   const SimulatorOptions options_;
@@ -148,11 +173,15 @@ class Simulator {
   bool keep_history_ = false;
   CompileLog compile_log_;
   int64_t steps_ = 0;
+  StepKind step_kind_ = StepKind::kOptimizer;
+  bool trained_ = false;
+  absl::btree_map<std::string, InputTally> inputs_;
   int64_t launches_ = 0;
   int64_t launches_without_evidence_ = 0;
   absl::flat_hash_set<std::string> operators_without_evidence_;
   absl::btree_map<std::tuple<StackId, std::string, std::string>, IssueTally> issues_;
-  absl::btree_set<std::string> notes_;
+  // Text to code and severity.
+  absl::btree_map<std::string, std::pair<std::string, Severity>> notes_;
   absl::btree_set<std::pair<std::string, std::string>> diversions_;
 };
 

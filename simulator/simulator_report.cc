@@ -7,6 +7,7 @@
 #include "simulator/profile.pb.h"
 #include "simulator/simulator.h"
 #include "tracing/report.h"
+#include "tracing/verdict.h"
 
 namespace dryrun {
 
@@ -19,22 +20,18 @@ Report Simulator::MakeReport(Outcome outcome, const std::string& error) {
   report.set_steps(steps_);
   report.set_outcome(static_cast<Report::Outcome>(outcome));
   report.set_error(error);
-  report.set_fits(true);
+  report.set_step_kind(static_cast<Report::StepKind>(step_kind_));
+  report.set_inference(!trained_);
+  report.set_device_type(card_.profile().device_type());
+  report.set_transfer(options_.transfer);
   if (options_.budget) report.set_budget_bytes(*options_.budget);
+  if (options_.margin) report.set_margin_bytes(*options_.margin);
+  if (options_.max_compilations) report.set_max_compilations(*options_.max_compilations);
+  report.set_strict(options_.strict);
   if (options_.level > 0) DescribeMemory(report);
-
   host_reads_.AddTo(report);
-  const int64_t guesses = std::ranges::count_if(report.host_reads(), &HostRead::guessed);
-  if (options_.strict && guesses > 0) {
-    report.add_violations(
-        absl::StrCat("strict mode allows no guessed value; call stacks with one: ", guesses));
-  }
   compile_log_.Describe(*report.mutable_compilations());
-  if (options_.max_compilations && report.compilations().count() > *options_.max_compilations) {
-    report.add_violations(absl::StrFormat("%d compilations, and the limit is %d",
-                                          report.compilations().count(),
-                                          *options_.max_compilations));
-  }
+  DescribeInputs(report);
 
   OperatorCounts& operators = *report.mutable_operators();
   operators.set_launched(launches_);
@@ -50,6 +47,7 @@ Report Simulator::MakeReport(Outcome outcome, const std::string& error) {
     diversion.set_target(target);
   }
   AddNotes(report);
+  Judge(report);
   return report;
 }
 
@@ -65,28 +63,43 @@ void Simulator::DescribeMemory(Report& report) {
     RankReport& rank = *report.add_ranks();
     rank.set_rank(options_.rank);
     device->Describe(rank);
-    const bool recovered =
-        options_.oom == OomPolicy::kRaise && report.outcome() != Report::DIED_OF_OUT_OF_MEMORY;
-    if (rank.has_out_of_memory() && recovered) {
-      report.add_notes(absl::StrCat("The program caught an out-of-memory error, last at ",
-                                    rank.out_of_memory().location(), ", and carried on."));
+    if (device->recovered() && report.outcome() != Report::DIED_OF_OUT_OF_MEMORY) {
+      dryrun::AddNote("caught_out_of_memory", Note::WARNING,
+                      absl::StrCat("The program caught an out-of-memory error, last at ",
+                                   rank.out_of_memory().location(), ", and carried on."),
+                      report);
       rank.clear_out_of_memory();
     }
-    const bool over_budget = rank.peak_reserved_bytes() > options_.budget.value_or(kUnlimited);
-    if (over_budget) {
-      report.add_violations(absl::StrFormat("peak reserved memory is %s, and the budget is %s",
-                                            FormatBytes(rank.peak_reserved_bytes()),
-                                            FormatBytes(report.budget_bytes())));
-    }
-    rank.set_fits(!over_budget && !rank.has_out_of_memory());
-    if (!rank.fits()) report.set_fits(false);
-    device->analysis().Describe(options_.budget, rank);
+    device->analysis().Describe(report, rank);
     if (device->allocator().deferred_frees() > 0) {
-      notes_.insert(
-          "Blocks were shared between streams. When they can be reused depends on timing, which "
-          "is estimated.");
+      dryrun::AddNote("shared_between_streams", Note::CAVEAT,
+                      "Blocks were shared between streams. When they can be reused depends on "
+                      "timing, which is estimated.",
+                      report);
     }
   }
+}
+
+void Simulator::DescribeInputs(Report& report) const {
+  for (const auto& [module, tally] : inputs_) {
+    ModuleInputs& inputs = *report.add_inputs();
+    inputs.set_module(module);
+    inputs.set_calls(tally.calls);
+    inputs.set_smallest(tally.smallest.second);
+    inputs.set_largest(tally.largest.second);
+  }
+  std::ranges::sort(*report.mutable_inputs(), {}, [](const ModuleInputs& inputs) {
+    return std::pair(-inputs.calls(), inputs.module());
+  });
+  const auto varied = std::ranges::find_if(report.inputs(), [](const ModuleInputs& inputs) {
+    return inputs.smallest() != inputs.largest();
+  });
+  if (varied == report.inputs().end()) return;
+  dryrun::AddNote("inputs_varied", Note::WARNING,
+                  absl::StrFormat("the inputs of %s varied in shape, up to %s. A larger one than "
+                                  "this run saw needs more memory.",
+                                  varied->module(), varied->largest()),
+                  report);
 }
 
 void Simulator::DescribeIssues(Report& report) const {
@@ -107,24 +120,31 @@ void Simulator::DescribeIssues(Report& report) const {
 }
 
 void Simulator::AddNotes(Report& report) const {
-  for (const std::string& note : notes_) report.add_notes(note);
-  if (options_.level == 0) return;
-  if (report.ranks(0).peak_reserved_bytes() == 0 && !report.ranks(0).has_out_of_memory()) {
-    report.add_notes(absl::StrCat("Warning: the program put nothing on the virtual ",
-                                  card_.profile().device_type(), " device."));
+  const auto add = [&report](absl::string_view code, Note::Severity severity,
+                             absl::string_view text) {
+    dryrun::AddNote(code, severity, text, report);
+  };
+  for (const auto& [text, kind] : notes_) {
+    add(kind.first, static_cast<Note::Severity>(kind.second), text);
   }
-  if (steps_ < 2) {
-    report.add_notes(
-        absl::StrCat("Warning: fewer than two optimizer steps ran (", steps_,
+  if (options_.level == 0) return;
+  if (!UsedCard(report)) {
+    add(kNothingOnCardNote, Note::WARNING,
+        absl::StrCat("the program put nothing on the virtual ", card_.profile().device_type(),
+                     " device."));
+  }
+  if (trained_ && steps_ < 2) {
+    add(kFewStepsNote, Note::WARNING,
+        absl::StrCat("fewer than two optimizer steps ran (", steps_,
                      "). Training usually peaks in the second, once the optimizer has its state."));
   }
   if (launches_without_evidence_ > 0) {
-    report.add_notes(absl::StrFormat(
-        "%d of %d operator launches have no workspace evidence; their scratch memory may be more "
-        "than was counted.",
-        launches_without_evidence_, launches_));
+    add("no_workspace_evidence", Note::INFO,
+        absl::StrFormat("%d of %d operator launches have no workspace evidence; their scratch "
+                        "memory may be more than was counted.",
+                        launches_without_evidence_, launches_));
   }
-  for (const std::string& caveat : card_.profile().caveat()) report.add_notes(caveat);
+  for (const std::string& caveat : card_.profile().caveat()) add("profile", Note::INFO, caveat);
 }
 
 }  // namespace dryrun

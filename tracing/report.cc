@@ -4,11 +4,14 @@
 #include <span>
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "google/protobuf/util/json_util.h"
 #include "tracing/bytes.h"
 #include "tracing/cluster_text.h"
+#include "tracing/verdict.h"
 
 namespace dryrun {
 namespace {
@@ -18,6 +21,8 @@ using absl::StrAppendFormat;
 using absl::StrFormat;
 
 constexpr int kRowsShown = 5;
+// Growth that would take more steps than this to fill the card is left to the JSON report.
+constexpr int64_t kLongestRun = 100'000;
 
 // The JSON report has the rest.
 template <typename Row>
@@ -29,39 +34,54 @@ std::string Count(int64_t count, absl::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
-bool EndedEarly(const Report& report) {
-  return report.outcome() == Report::FAILED || report.outcome() == Report::INTERRUPTED;
+std::string NothingRan(const Report& report) {
+  const bool on_npu = report.device_type() == "npu";
+  const char* cause = "Check that the program moves its model to the card.";
+  if (on_npu && !report.transfer()) {
+    cause = "A script written for CUDA finds no GPU here, and needs --transfer.";
+  } else if (report.device_type() == "cuda") {
+    cause = "A script written for an NPU finds none here, and needs an Ascend --device.";
+  }
+  if (EndedEarly(report) && !absl::StrContains(absl::AsciiStrToLower(report.error()), "cuda")) {
+    cause = "It ended before it reached one.";
+  }
+  return StrFormat("NOTHING RAN on %s: the command put nothing on a card\n%s", report.device(),
+                   cause);
 }
 
-Bytes Need(const RankReport& rank) {
-  return rank.peak_reserved_bytes() + rank.outside_allocator_bytes();
+// What follows the need and the capacity in the first line.
+std::string Balance(const Report& report, const RankReport& worst, bool cut_short) {
+  const Bytes headroom = worst.headroom_bytes();
+  if (headroom < 0) return absl::StrCat(", ", FormatBytes(-headroom), " too much");
+  if (worst.has_out_of_memory()) {
+    return StrFormat(", and then %s more, which the allocator refused",
+                     FormatBytes(worst.out_of_memory().requested_bytes()));
+  }
+  if (cut_short) return "";
+  return absl::StrCat(", ", FormatBytes(headroom), " of headroom",
+                      headroom < report.margin_bytes() ? ", which is less than the margin" : "");
 }
 
 std::string Verdict(const Report& report) {
+  if (report.nothing_ran()) return NothingRan(report);
+  const bool cut_short = EndedEarly(report) || report.outcome() == Report::DIED_OF_OUT_OF_MEMORY;
+  const std::string limit = StepLimitText(report);
+  const std::string where = absl::StrCat(report.device(), limit.empty() ? "" : " ", limit);
   if (report.ranks().empty()) {
-    return StrFormat("%s on %s (level 0: memory is left out)",
-                     EndedEarly(report) ? "INCOMPLETE" : "RAN", report.device());
+    return StrFormat("%s on %s (level 0: memory is left out)", cut_short ? "INCOMPLETE" : "RAN",
+                     where);
   }
   const RankReport& worst = WorstRank(report);
-  const bool cut_short = EndedEarly(report) || report.outcome() == Report::DIED_OF_OUT_OF_MEMORY;
-  const Bytes headroom = worst.headroom_bytes();
-  std::string margin =
-      headroom < 0 ? FormatBytes(-headroom) + " too much" : FormatBytes(headroom) + " of headroom";
-  absl::string_view word = "FITS";
-  if (!worst.fits()) {
-    const bool over_budget = !worst.has_out_of_memory();
-    word = over_budget ? "OVER BUDGET" : "DOES NOT FIT";
-    if (!over_budget && headroom >= 0) {
-      margin = StrFormat("and then %s more, which the allocator refused",
-                         FormatBytes(worst.out_of_memory().requested_bytes()));
-      if (!cut_short) margin = "but the allocator refused a request";
-    }
-  } else if (cut_short) {
-    word = "INCOMPLETE";
+  absl::string_view word = cut_short ? "INCOMPLETE" : "FITS";
+  if (worst.has_out_of_memory() || worst.headroom_bytes() < report.margin_bytes()) {
+    word = "DOES NOT FIT";
+  } else if (!worst.fits()) {
+    word = "OVER BUDGET";
   }
-  return StrFormat("%s on %s: needs %s%s of %s, %s", word, report.device(),
-                   cut_short ? "at least " : "", FormatBytes(Need(worst)),
-                   FormatBytes(worst.capacity_bytes()), margin);
+  const bool refused = worst.has_out_of_memory() && worst.headroom_bytes() >= 0;
+  return StrFormat("%s on %s: needs %s%s of %s%s", word, where,
+                   cut_short || refused ? "at least " : "", FormatBytes(Need(worst)),
+                   FormatBytes(worst.capacity_bytes()), Balance(report, worst, cut_short));
 }
 
 void AppendHolders(absl::string_view title, const google::protobuf::RepeatedPtrField<Holder>& rows,
@@ -120,8 +140,8 @@ void AppendAdvice(const Advice& advice, std::string& text) {
 void AppendGrowth(const RankReport& rank, std::string& text) {
   Bytes total = 0;
   for (const Growth& growth : rank.growth()) total += growth.bytes_per_step();
-  if (total <= 0) return;
   const Bytes room = rank.headroom_bytes() + rank.peak().fragmentation_bytes();
+  if (total <= 0 || (rank.fits() ? room : rank.capacity_bytes()) / total > kLongestRun) return;
   StrAppendFormat(
       &text, "\nMemory grows by %s every step%s\n", FormatBytes(total),
       rank.fits() ? ", which fills the card within " + Count(room / total + 1, "more step") : "");
@@ -151,6 +171,7 @@ void AppendRank(const Report& report, const RankReport& rank, std::string& text)
                   peak.phase(), peak.location(), FormatBytes(rank.peak_allocated_bytes()),
                   FormatBytes(rank.peak_reserved_bytes()));
   for (const auto& [label, bytes] : PeakParts(peak)) {
+    if (bytes == 0 && (report.inference() || absl::string_view(label) == "KV cache")) continue;
     StrAppendFormat(&text, "  %12s  %3.0f%%  %s\n", FormatBytes(bytes),
                     100.0 * static_cast<double>(bytes) / static_cast<double>(Need(rank)), label);
   }
@@ -235,6 +256,35 @@ void AppendDiversions(const Report& report, std::string& text) {
   }
 }
 
+void AppendInputs(const Report& report, std::string& text) {
+  if (!report.inputs().empty()) StrAppend(&text, "\nInputs\n");
+  for (const ModuleInputs* inputs : FirstRows(report.inputs())) {
+    const bool varied = inputs->smallest() != inputs->largest();
+    StrAppendFormat(&text, "  %s, %s: %s%s\n", inputs->module(), Count(inputs->calls(), "call"),
+                    varied ? absl::StrCat("from ", inputs->smallest(), " to ") : "",
+                    inputs->largest());
+  }
+}
+
+void AppendPaths(absl::string_view title,
+                 const google::protobuf::RepeatedPtrField<std::string>& paths, int64_t unlisted,
+                 std::string& text) {
+  const auto shown = FirstRows(paths);
+  for (const std::string* path : shown) StrAppend(&text, "  ", title, ": ", *path, "\n");
+  if (const int64_t rest = paths.size() - std::ssize(shown) + unlisted; rest > 0) {
+    StrAppendFormat(&text, "  and %d more\n", rest);
+  }
+}
+
+void AppendFiles(const Files& files, std::string& text) {
+  if (files.protection().empty()) return;
+  StrAppendFormat(&text, "\nFiles were protected %s%s%s\n",
+                  files.protection() == "kernel" ? "by the kernel" : "inside Python only",
+                  files.why_not_kernel().empty() ? "" : ": ", files.why_not_kernel());
+  AppendPaths("changed", files.changed(), 0, text);
+  AppendPaths("left on disk", files.left(), files.more_left(), text);
+}
+
 }  // namespace
 
 const RankReport& WorstRank(const Report& report) {
@@ -243,14 +293,21 @@ const RankReport& WorstRank(const Report& report) {
   });
 }
 
-std::array<std::pair<const char*, int64_t>, 7> PeakParts(const Peak& peak) {
+std::array<std::pair<const char*, int64_t>, 8> PeakParts(const Peak& peak) {
   return {{{"parameters", peak.parameter_bytes()},
            {"gradients", peak.gradient_bytes()},
            {"optimizer state", peak.optimizer_state_bytes()},
            {"activations", peak.activation_bytes()},
            {"temporaries", peak.temporary_bytes()},
+           {"KV cache", peak.kv_cache_bytes()},
            {"fragmentation", peak.fragmentation_bytes()},
            {"runtime overhead", peak.runtime_overhead_bytes()}}};
+}
+
+std::string StepLimitText(const Report& report) {
+  if (report.outcome() != Report::STOPPED_AT_STEP_LIMIT) return "";
+  return report.steps() == 1 ? "in the first step"
+                             : absl::StrCat("in the first ", report.steps(), " steps");
 }
 
 std::string FormatSeconds(double seconds) {
@@ -261,7 +318,7 @@ std::string FormatSeconds(double seconds) {
 std::string RenderText(const Report& report) {
   std::string text = absl::StrCat("dryrun: ", Verdict(report), "\n");
   for (const std::string& violation : report.violations()) {
-    StrAppend(&text, "Limit passed: ", violation, "\n");
+    StrAppend(&text, "Limit exceeded: ", violation, "\n");
   }
   if (EndedEarly(report)) StrAppend(&text, "The program ended early: ", report.error(), "\n");
   text += RenderStandIns(report);
@@ -269,10 +326,12 @@ std::string RenderText(const Report& report) {
     AppendRank(report, rank, text);
     text += RenderTraffic(rank);
   }
+  AppendInputs(report, text);
   AppendCompilations(report.compilations(), text);
   AppendFindings(report, text);
   AppendGuesses(report, text);
   AppendDiversions(report, text);
+  AppendFiles(report.files(), text);
   if (!report.notes().empty()) StrAppend(&text, "\nNotes\n");
   for (const std::string& note : report.notes()) StrAppend(&text, "  ", note, "\n");
   return text;
@@ -290,7 +349,7 @@ std::string RenderJson(const google::protobuf::Message& message) {
 }
 
 int ExitStatus(const Report& report) {
-  if (EndedEarly(report)) return 1;
+  if (EndedEarly(report) || report.nothing_ran()) return 1;
   if (report.outcome() == Report::DIED_OF_OUT_OF_MEMORY) return 3;
   return report.fits() && report.violations().empty() ? 0 : 3;
 }

@@ -1,6 +1,9 @@
 // dryrun._core: the simulator for Python. Messages cross as serialised protobuf.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <filesystem>
 
 #include "bindings/python/last_words.h"
 #include "bindings/python/python_sites.h"
@@ -15,11 +18,14 @@
 #include "tracing/report.h"
 #include "tracing/status.h"
 #include "tracing/trace_file.h"
+#include "tracing/verdict.h"
 
 namespace dryrun::python {
 namespace {
 
 namespace py = pybind11;
+// Unlike a string, it crosses in the file system's own encoding.
+using Path = std::filesystem::path;
 
 template <typename Message>
 Message Parse(const std::string& bytes) {
@@ -30,6 +36,11 @@ Message Parse(const std::string& bytes) {
 
 py::bytes Serialize(const google::protobuf::Message& message) {
   return message.SerializeAsString();
+}
+
+// Protobuf's strings must be valid UTF-8, and a file name within a text may not be.
+std::string Printable(const py::str& text) {
+  return py::bytes(text.attr("encode")("utf-8", "backslashreplace"));
 }
 
 // Through sys.stderr, which notebooks and test runners replace.
@@ -124,18 +135,22 @@ Seconds KernelSeconds(const Simulator& simulator, const std::string& name, const
 void BindSimulator(py::module_& module) {
   py::class_<Simulator, std::shared_ptr<Simulator>> simulator(module, "Simulator");
   simulator
-      .def(py::init([](const std::string& device, int level, bool raise_oom,
-                       std::optional<Bytes> budget, bool strict,
-                       std::optional<int64_t> max_compilations) {
-        return ValueOrThrow(
-            Simulator::Create({.device = device,
-                               .level = level,
-                               .oom = raise_oom ? OomPolicy::kRaise : OomPolicy::kReport,
-                               .budget = budget,
-                               .strict = strict,
-                               .max_compilations = max_compilations,
-                               .warn = WarnInPython}));
-      }))
+      .def(py::init([](const Path& device, int level, bool raise_oom, std::optional<Bytes> budget,
+                       bool strict, std::optional<int64_t> max_compilations,
+                       std::optional<Bytes> margin, bool transfer) {
+             return ValueOrThrow(
+                 Simulator::Create({.device = device.string(),
+                                    .level = level,
+                                    .oom = raise_oom ? OomPolicy::kRaise : OomPolicy::kReport,
+                                    .budget = budget,
+                                    .strict = strict,
+                                    .max_compilations = max_compilations,
+                                    .warn = WarnInPython,
+                                    .margin = margin,
+                                    .transfer = transfer}));
+           }),
+           py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("margin") = py::none(), py::arg("transfer") = false)
       .def("profile", [](const Simulator& self) { return Serialize(self.card().profile()); })
       .def("check_allocator_settings",
            [](const Simulator& self) {
@@ -143,7 +158,12 @@ void BindSimulator(py::module_& module) {
              ValueOrThrow(ParseAllocatorConfig(
                  profile, ValueOrThrow(AllocatorSettingsFromEnvironment(profile))));
            })
-      .def("complete_step", &Simulator::CompleteStep)
+      .def(
+          "complete_step",
+          [](Simulator& self, int kind) { self.CompleteStep(static_cast<StepKind>(kind)); },
+          py::arg("kind") = 0)
+      .def("restart_steps", &Simulator::RestartSteps)
+      .def("record_inputs", &Simulator::RecordInputs)
       .def_property("jit_compile", &Simulator::jit_compile, &Simulator::set_jit_compile)
       .def_property("internal_formats", &Simulator::internal_formats,
                     &Simulator::set_internal_formats)
@@ -151,15 +171,21 @@ void BindSimulator(py::module_& module) {
            [](Simulator& self, int kind, const std::string& location, const std::string& reason) {
              self.Record({static_cast<GraphCompilerEvent::Kind>(kind), location, reason});
            })
-      .def("add_note", &Simulator::AddNote)
+      .def("add_note", [](Simulator& self, const py::str& text) { self.AddNote(Printable(text)); })
+      .def("note",
+           [](Simulator& self, const std::string& code, const py::str& text) {
+             self.AddNote(code, Severity::kCaveat, Printable(text));
+           })
+      .def("warn",
+           [](Simulator& self, const std::string& code, const py::str& text) {
+             self.AddNote(code, Severity::kWarning, Printable(text));
+           })
       .def("add_diversion", &Simulator::AddDiversion)
       .def("start_trace",
-           [](Simulator& self, const std::string& path) { ThrowIfError(self.StartTrace(path)); })
+           [](Simulator& self, const Path& path) { ThrowIfError(self.StartTrace(path)); })
       .def("stop_trace", [](Simulator& self) { ThrowIfError(self.StopTrace()); })
       .def("start_kernel_trace",
-           [](Simulator& self, const std::string& path) {
-             ThrowIfError(self.StartKernelTrace(path));
-           })
+           [](Simulator& self, const Path& path) { ThrowIfError(self.StartKernelTrace(path)); })
       .def("stop_kernel_trace", [](Simulator& self) { ThrowIfError(self.StopKernelTrace()); })
       .def("keep_history", &Simulator::KeepHistory)
       .def("kernel_seconds", KernelSeconds)
@@ -204,16 +230,27 @@ void BindMessages(py::module_& module) {
              [](const std::string& bytes) { return RenderJson(Parse<Report>(bytes)); });
   module.def("exit_status",
              [](const std::string& bytes) { return ExitStatus(Parse<Report>(bytes)); });
-  module.def("read_trace", [](const std::string& path) {
+  module.def(
+      "with_note",
+      [](const std::string& bytes, const std::string& code, const py::str& text, bool warning) {
+        auto report = Parse<Report>(bytes);
+        AddNote(code, warning ? Note::WARNING : Note::CAVEAT, Printable(text), report);
+        return Serialize(report);
+      },
+      py::arg(), py::arg(), py::arg(), py::arg("warning"));
+  module.def("step_limit_text",
+             [](const std::string& bytes) { return StepLimitText(Parse<Report>(bytes)); });
+  module.attr("KNOWN_UNCERTAINTY") = kKnownUncertainty;
+  module.def("read_trace", [](const Path& path) {
     Snapshot snapshot;
     ThrowIfError(ReadTrace(path, snapshot));
     return Serialize(snapshot);
   });
-  module.def("replay", [](const std::string& snapshot, std::optional<std::string> device,
+  module.def("replay", [](const std::string& snapshot, const std::optional<Path>& device,
                           std::optional<std::string> alloc_conf, std::string recorded) {
-    return Serialize(ValueOrThrow(
-        ReplaySnapshot(Parse<Snapshot>(snapshot),
-                       {std::move(device), std::move(alloc_conf), std::move(recorded)})));
+    return Serialize(ValueOrThrow(ReplaySnapshot(
+        Parse<Snapshot>(snapshot), {device ? std::optional(device->string()) : std::nullopt,
+                                    std::move(alloc_conf), std::move(recorded)})));
   });
   module.attr("REPORT_FORMAT_VERSION") = kReportFormatVersion;
   module.def("compare", [](const std::string& before, const std::string& after, Bytes bytes,
@@ -246,15 +283,28 @@ void BindCluster(py::module_& module) {
                }
                return Serialize(MergeReports(outcomes, cards));
              });
+  module.def("merge_processes",
+             [](const std::vector<std::tuple<std::string, py::str, double, double>>& reports,
+                const py::str& error) {
+               if (reports.empty())
+                 throw py::value_error("a job's verdict needs at least one report");
+               std::vector<ProcessOutcome> processes;
+               processes.reserve(reports.size());
+               for (const auto& [bytes, name, started, ended] : reports) {
+                 processes.push_back({Parse<Report>(bytes), Printable(name), started, ended});
+               }
+               return Serialize(MergeProcesses(processes, Printable(error)));
+             });
 }
 
 void TranslateStatus(std::exception_ptr exception) {
   try {
     std::rethrow_exception(exception);
   } catch (const StatusError& error) {
+    // The message may quote a file's name or contents, in any encoding.
     py::set_error(
         error.code() == absl::StatusCode::kInvalidArgument ? PyExc_ValueError : PyExc_RuntimeError,
-        error.what());
+        py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace"));
   }
 }
 

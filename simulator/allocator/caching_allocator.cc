@@ -31,7 +31,9 @@ void CachingAllocator::Configure(const AllocatorConfig& config) {
 }
 
 std::optional<Bytes> CachingAllocator::Limit() const {
-  if (config_.memory_fraction >= 1 || driver_.overcommitted()) return std::nullopt;
+  if (config_.memory_fraction >= 1 || driver_.overcommitted() || driver_.elastic()) {
+    return std::nullopt;
+  }
   return static_cast<Bytes>(config_.memory_fraction * static_cast<double>(driver_.capacity()));
 }
 
@@ -88,7 +90,8 @@ Block* CachingAllocator::TakeAfterMiss(Pool& pool, Bytes size) {
   CollectGarbage();
   if (Block* block = TakeFromDriver(pool, size)) return block;
   const Bytes reserved_after = stats_.reserved_bytes.all.current + config_.SegmentSize(size);
-  if (config_.reject_early && !Limit() && reserved_after > driver_.capacity()) {
+  if (config_.reject_early && !Limit() && reserved_after > driver_.capacity() &&
+      !driver_.elastic()) {
     ++stats_.num_oom_rejections;
     return nullptr;
   }
@@ -96,10 +99,12 @@ Block* CachingAllocator::TakeAfterMiss(Pool& pool, Bytes size) {
   if (ReleaseOversizeBlocks(pool, size)) {
     if (Block* block = TakeFromDriver(pool, size)) return block;
   }
-  if (capturing_) return nullptr;
-  EmptyCache();
-  ++stats_.num_alloc_retries;
-  return TakeFromDriver(pool, size);
+  if (!capturing_) {
+    EmptyCache();
+    ++stats_.num_alloc_retries;
+    if (Block* block = TakeFromDriver(pool, size)) return block;
+  }
+  return driver_.elastic() ? driver_.Stretch([&] { return TakeFromDriver(pool, size); }) : nullptr;
 }
 
 Block* CachingAllocator::TakeFromDriver(Pool& pool, Bytes size) {
@@ -243,7 +248,9 @@ void CachingAllocator::RetainPool(PoolId pool, PoolOptions options) {
 
 void CachingAllocator::ReleasePool(PoolId pool) {
   const auto found = private_pools_.find(pool);
-  if (found != private_pools_.end() && --found->second.references == 0) private_pools_.erase(found);
+  if (found == private_pools_.end() || --found->second.references > 0) return;
+  private_pools_.erase(found);
+  if (hooks_.on_pool_release) hooks_.on_pool_release(pool);
 }
 
 Block* CachingAllocator::NewBlock() {

@@ -79,6 +79,8 @@ class CachingAllocator {
     std::function<void(const AllocatorEvent&)> on_event;
     // Called before the cache is emptied, so that others can give memory back too.
     std::function<void()> on_empty_cache;
+    // Called when a private pool loses its last reference.
+    std::function<void(PoolId)> on_pool_release;
   };
 
   // `driver` and `timeline` must outlive the allocator.

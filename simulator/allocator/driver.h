@@ -26,6 +26,7 @@ class Driver {
  public:
   explicit Driver(Bytes capacity, bool reuses_addresses = false, int device_index = 0)
       : capacity_(capacity),
+        limit_(capacity),
         reuses_addresses_(reuses_addresses),
         next_address_(UnmappableRange(device_index)) {}
 
@@ -33,7 +34,10 @@ class Driver {
   Bytes available() const { return std::max<Bytes>(capacity_ - used_, 0); }
 
   [[nodiscard]] bool Acquire(Bytes bytes) {
-    if (bytes > available() && !overcommitted_) return false;
+    if (used_ + bytes > limit_ && !overcommitted_) {
+      least_refused_ = std::min(least_refused_, used_ + bytes);
+      return false;
+    }
     used_ += bytes;
     return true;
   }
@@ -41,9 +45,26 @@ class Driver {
   void Occupy(Bytes bytes) { used_ += bytes; }
   void Release(Bytes bytes) { used_ -= bytes; }
 
-  // From now on every Acquire succeeds, so that a run can go on to show its full need.
+  // The smallest card that would have granted something that this one refused.
+  Bytes least_refused() const { return least_refused_; }
+
+  // From now on every Acquire succeeds.
   void Overcommit() { overcommitted_ = true; }
   bool overcommitted() const { return overcommitted_; }
+
+  // Lets a run go on past a failure. An elastic card still refuses, so that caches are emptied, but
+  // an allocator with nothing left to give back may Stretch it.
+  void MakeElastic() { elastic_ = true; }
+  bool elastic() const { return elastic_; }
+  // Grows the card by whatever `take` acquires.
+  template <typename Take>
+  auto Stretch(Take take) {
+    const bool before = std::exchange(overcommitted_, true);
+    auto taken = take();
+    overcommitted_ = before;
+    limit_ = std::max(limit_, used_);
+    return taken;
+  }
 
   Address TakeAddresses(Bytes size) {
     if (scripted_address_) return *std::exchange(scripted_address_, std::nullopt);
@@ -62,9 +83,12 @@ class Driver {
 
  private:
   const Bytes capacity_;
+  Bytes limit_;
   const bool reuses_addresses_;
   Bytes used_ = 0;
+  Bytes least_refused_ = INT64_MAX;
   bool overcommitted_ = false;
+  bool elastic_ = false;
   Address next_address_;
   std::optional<Address> scripted_address_;
   absl::flat_hash_map<Bytes, std::vector<Address>> returned_;

@@ -10,12 +10,20 @@
 #include "simulator/profile.pb.h"
 #include "simulator/replay/replay.h"
 #include "tracing/report.pb.h"
+#include "tracing/verdict.h"
 
 namespace dryrun {
 namespace {
 
 // A foreach kernel has hundreds.
 constexpr size_t kInputsTraced = 4;
+// How many events the exact search for the smallest card may play: about a second's worth.
+constexpr int64_t kSearchEffort = 20'000'000;
+
+bool WithinLimits(Bytes reserved, Bytes headroom, const Report& report) {
+  return headroom >= report.margin_bytes() &&
+         (!report.has_budget_bytes() || reserved <= report.budget_bytes());
+}
 
 std::string DescribeInputs(std::span<const TensorSpec> inputs) {
   const auto describe = [](std::string* text, const TensorSpec& input) {
@@ -66,6 +74,12 @@ void Analysis::OnStep() {
   last_step_ = now - std::exchange(step_began_at_, now);
 }
 
+void Analysis::RestartSteps() {
+  steps_ = steps_logged_ = 0;
+  growth_.RestartSteps();
+  if (history_ != nullptr) history_->RestartSteps();
+}
+
 void Analysis::Trace(const Kernel& kernel, const Context& context) {
   const Timeline& timeline = device_.timeline();
   const KernelTrace::Span span{index_, timeline.last_start(),
@@ -75,26 +89,61 @@ void Analysis::Trace(const Kernel& kernel, const Context& context) {
                            DescribeInputs(kernel.operation.inputs), context.site);
 }
 
-void Analysis::Describe(std::optional<Bytes> budget, RankReport& rank) const {
+void Analysis::Describe(Report& report, RankReport& rank) const {
   // The first step includes the set-up.
   if (steps_ >= 2) rank.set_estimated_step_seconds(last_step_);
   growth_.Describe(rank);
-  // The settings that are tried are PyTorch's.
-  if (!rank.fits() && device_.dynamic_pool() == nullptr) Advise(budget, rank);
   if (history_ != nullptr) history_->Describe(*rank.mutable_history());
+  const bool fits = !rank.has_out_of_memory() &&
+                    WithinLimits(rank.peak_reserved_bytes(), rank.headroom_bytes(), report);
+  // Only PyTorch's allocator is replayed.
+  if (fits || device_.dynamic_pool() != nullptr) return;
+  const bool died = rank.has_out_of_memory() && oom_ == OomPolicy::kRaise;
+  const RequestLog::Result baseline =
+      requests_.Replay(card_, device_.allocator().config(), died, died ? 0 : kSearchEffort);
+  if (rank.has_out_of_memory() && !died) FindNeed(baseline, report, rank);
+  Advise(baseline, report, rank);
 }
 
-void Analysis::Advise(std::optional<Bytes> budget, RankReport& rank) const {
+// The run itself went on with a card that grew whenever it had to. That is close to the need, but a
+// card of that size from the start would have laid its memory out differently.
+void Analysis::FindNeed(const RequestLog::Result& replayed, Report& report,
+                        RankReport& rank) const {
+  if (replayed.served || requests_.full()) {
+    AddNote("need_estimated", Note::CAVEAT,
+            "The need is an estimate: the run could not be replayed in full on a larger card.",
+            report);
+    if (replayed.served || replayed.peak_total < Need(rank)) return;
+  }
+  // Blocks are rounded differently there, by a little.
+  const Bytes reserved = std::max(replayed.peak_reserved, rank.peak_allocated_bytes());
+  const Bytes outside = std::max<Bytes>(replayed.peak_total - reserved, 0);
+  rank.set_peak_reserved_bytes(reserved);
+  rank.set_outside_allocator_bytes(outside);
+  rank.set_headroom_bytes(rank.capacity_bytes() - Need(rank));
+  rank.mutable_peak()->set_fragmentation_bytes(reserved - rank.peak_allocated_bytes());
+  rank.mutable_peak()->set_runtime_overhead_bytes(outside);
+  if (const double fraction = device_.allocator().config().memory_fraction; fraction < 1) {
+    AddNote("memory_fraction", Note::WARNING,
+            absl::StrCat("the program limits itself to ", 100 * fraction,
+                         "% of the card. With that limit it needs a card of ",
+                         FormatBytes(replayed.capacity), "."),
+            report);
+  }
+}
+
+void Analysis::Advise(const RequestLog::Result& baseline, const Report& report,
+                      RankReport& rank) const {
   const bool died = rank.has_out_of_memory() && oom_ == OomPolicy::kRaise;
   const AllocatorConfig& own = device_.allocator().config();
-  // A log that ends early may not reach what went wrong, and then every setting would seem to help.
-  const RequestLog::Result baseline = requests_.Replay(card_, own, died);
-  const auto fits = [budget](const RequestLog::Result& result) {
-    return result.served && result.peak_reserved <= budget.value_or(kUnlimited);
+  const auto fits = [&](const RequestLog::Result& result) {
+    return result.served &&
+           WithinLimits(result.peak_reserved, card_.capacity() - result.peak_total, report);
   };
   Advice& advice = *rank.mutable_advice();
   advice.set_partial(died || requests_.full());
   advice.set_steps(steps_logged_);
+  // A log that ends early may not reach what went wrong, and then every setting would seem to help.
   if (fits(baseline)) return;
   advice.set_variable(card_.profile().allocator().config_variable());
   for (const char* settings : kAlternativeSettings) {
@@ -102,7 +151,9 @@ void Analysis::Advise(std::optional<Bytes> budget, RankReport& rank) const {
     if (!config.ok()) continue;
     config->memory_fraction = own.memory_fraction;
     const RequestLog::Result result = requests_.Replay(card_, *config, died);
-    if (!fits(result) && result.peak_reserved >= baseline.peak_reserved) continue;
+    // The searches are only so fine.
+    const Bytes noise = baseline.served ? 0 : baseline.peak_reserved / 200;
+    if (!fits(result) && result.peak_reserved >= baseline.peak_reserved - noise) continue;
     Alternative& alternative = *advice.add_alternatives();
     alternative.set_alloc_conf(settings);
     alternative.set_fits(fits(result));

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "simulator/analysis/growth.h"
 #include "simulator/analysis/history.h"
@@ -15,6 +14,8 @@
 #include "tracing/kernel_trace.h"
 
 namespace dryrun {
+
+class Report;
 
 class Analysis {
  public:
@@ -36,17 +37,22 @@ class Analysis {
   void OnFree(const Allocation& allocation);
   void OnPhase(Phase phase);
   void OnStep();
+  void RestartSteps();
+  // What this stack allocates is meant to grow, as a KV cache is.
+  void ExpectGrowth(StackId stack) { growth_.Expect(stack); }
   // After the timeline has queued it.
   void OnLaunch(const Kernel& kernel, const Context& context) {
     if (kernel_trace_ != nullptr && !kernel_trace_->full()) Trace(kernel, context);
   }
 
-  // `rank` must already have its figures and its verdict.
-  void Describe(std::optional<Bytes> budget, RankReport& rank) const;
+  // `rank` must already have its figures, and `report` its limits. If the card overflowed, the
+  // figures become those on the smallest card that does not.
+  void Describe(Report& report, RankReport& rank) const;
 
  private:
   void Trace(const Kernel& kernel, const Context& context);
-  void Advise(std::optional<Bytes> budget, RankReport& rank) const;
+  void FindNeed(const RequestLog::Result& replayed, Report& report, RankReport& rank) const;
+  void Advise(const RequestLog::Result& baseline, const Report& report, RankReport& rank) const;
 
   Device& device_;
   const Card card_;

@@ -31,6 +31,11 @@ void GrowthDetector::CompleteStep() {
   }
 }
 
+void GrowthDetector::RestartSteps() {
+  steps_ = 0;
+  for (Trend& trend : trends_) trend = {.now = trend.now};
+}
+
 // With two optimizers a leak shows at every other step. A buffer that is emptied now and then rises
 // for only a small part of the run. One tensor that gets larger may be a longer batch by chance, so
 // it needs more evidence than tensors that pile up.
@@ -44,7 +49,7 @@ void GrowthDetector::Describe(RankReport& rank) const {
   absl::btree_map<std::string, Growth*> by_line;
   for (size_t stack = 0; stack < trends_.size(); ++stack) {
     const Trend& trend = trends_[stack];
-    if (!Grows(trend)) continue;
+    if (!Grows(trend) || expected_.contains(static_cast<StackId>(stack))) continue;
     const std::string location = LocationOf(static_cast<StackId>(stack));
     Growth*& growth = by_line[location];
     if (growth == nullptr) growth = rank.add_growth();

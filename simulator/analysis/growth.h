@@ -1,9 +1,10 @@
-// Finds call stacks whose allocations pile up from one optimizer step to the next. Not thread-safe.
+// Finds call stacks whose allocations pile up from one step to the next. Not thread-safe.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "simulator/ledger.h"
 
 namespace dryrun {
@@ -15,6 +16,9 @@ class GrowthDetector {
   void Add(const Allocation& allocation) { Change(allocation, 1); }
   void Remove(const Allocation& allocation) { Change(allocation, -1); }
   void CompleteStep();
+  void RestartSteps();
+  // Leaves the stack out of the report.
+  void Expect(StackId stack) { expected_.insert(stack); }
 
   void Describe(RankReport& rank) const;
 
@@ -38,6 +42,7 @@ class GrowthDetector {
 
   // By StackId.
   std::vector<Trend> trends_;
+  absl::flat_hash_set<StackId> expected_;
   int64_t steps_ = 0;
 };
 

@@ -19,37 +19,52 @@ void Unmap(Address begin, Address end, absl::btree_map<Address, Bytes>& ranges) 
   }
 }
 
-}  // namespace
-
-void HistoryRecorder::Record(const AllocatorEvent& event) {
+void ChangeRanges(const AllocatorEvent& event, absl::btree_map<Address, Bytes>& ranges) {
   using enum AllocatorAction;
-  const bool adds = event.action == kSegmentAlloc || event.action == kSegmentMap;
-  if (!adds && event.action != kSegmentFree && event.action != kSegmentUnmap) return;
-  if (!mapped_at_peak_) mapped_at_peak_ = mapped_;
-  reserved_ += adds ? event.size : -event.size;
-  if (!adds) {
-    Unmap(event.address, event.address + event.size, mapped_);
+  if (event.action == kSegmentFree || event.action == kSegmentUnmap) {
+    Unmap(event.address, event.address + event.size, ranges);
     return;
   }
   Address start = event.address;
   Bytes size = event.size;
   // Pages that touch are one run, and a block may span them.
   if (event.action == kSegmentMap) {
-    if (auto next = mapped_.extract(start + size)) size += next.mapped();
-    const auto above = mapped_.lower_bound(start);
-    if (above != mapped_.begin() && std::prev(above)->first + std::prev(above)->second == start) {
+    if (auto next = ranges.extract(start + size)) size += next.mapped();
+    const auto above = ranges.lower_bound(start);
+    if (above != ranges.begin() && std::prev(above)->first + std::prev(above)->second == start) {
       start = std::prev(above)->first;
       size += std::prev(above)->second;
     }
   }
-  mapped_[start] = size;
+  ranges[start] = size;
+}
+
+}  // namespace
+
+void HistoryRecorder::Record(const AllocatorEvent& event) {
+  using enum AllocatorAction;
+  const bool adds = event.action == kSegmentAlloc || event.action == kSegmentMap;
+  if (!adds && event.action != kSegmentFree && event.action != kSegmentUnmap) return;
+  reserved_ += adds ? event.size : -event.size;
+  ChangeRanges(event, mapped_);
+  if (since_peak_) since_peak_->push_back(event);
+  if (since_peak_ && since_peak_->size() > mapped_.size()) since_peak_.reset();
+}
+
+void HistoryRecorder::RestartSteps() {
+  for (Sample& sample : samples_) sample.step = 1;
 }
 
 void HistoryRecorder::Add(const Allocation& allocation, Bytes outside) {
   const Sample now{allocation.sequence, ledger_.step(), ledger_.bytes(), reserved_, outside};
   if (now.allocated > peak_) {
     peak_ = now.allocated;
-    mapped_at_peak_.reset();
+    if (since_peak_) {
+      for (const AllocatorEvent& event : *since_peak_) ChangeRanges(event, mapped_at_peak_);
+    } else {
+      mapped_at_peak_ = mapped_;
+    }
+    since_peak_.emplace();
   }
   if (samples_.size() == kMostSamples) Halve();
   if (samples_.empty() || samples_.back().sequence / stretch_ != now.sequence / stretch_) {
@@ -115,7 +130,7 @@ void HistoryRecorder::DescribeSegments(History& history) const {
   std::vector<const Allocation*> blocks = ledger_.AtPeak();
   std::ranges::sort(blocks, {}, &Allocation::address);
   auto block = blocks.begin();
-  for (const auto& [start, size] : mapped_at_peak_ ? *mapped_at_peak_ : mapped_) {
+  for (const auto& [start, size] : mapped_at_peak_) {
     History::Segment& segment = *history.add_segments();
     segment.set_size(size);
     for (; block != blocks.end() && (*block)->address < start + size; ++block) {

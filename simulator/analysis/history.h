@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/container/btree_map.h"
@@ -31,6 +32,7 @@ class HistoryRecorder {
   // These two before the ledger hears of it.
   void Remove(const Allocation& allocation);
   void EnterPhase(Phase phase);
+  void RestartSteps();
 
   void Describe(History& history) const;
 
@@ -57,8 +59,9 @@ class HistoryRecorder {
   Bytes reserved_ = 0;
   Ranges mapped_;
   Bytes peak_ = 0;
-  // Copied only when the ranges first change after a peak.
-  std::optional<Ranges> mapped_at_peak_;
+  Ranges mapped_at_peak_;
+  // What turns that into mapped_. Dropped once a copy would be cheaper.
+  std::optional<std::vector<AllocatorEvent>> since_peak_{std::in_place};
 };
 
 }  // namespace dryrun

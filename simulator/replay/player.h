@@ -31,7 +31,7 @@ struct Playback {
   Bytes peak_allocated = 0;
   Bytes peak_reserved = 0;
   int64_t retries = 0;
-  // The first request that failed. Later ones are all served.
+  // The first request that failed. The peaks are then those on the smallest card where none does.
   std::optional<Failure> failure;
 
   // Agreement with the recording; meaningful only as_recorded.

@@ -10,6 +10,7 @@
 #include "simulator/replay/player.h"
 #include "tracing/report.h"
 #include "tracing/status.h"
+#include "tracing/verdict.h"
 
 namespace dryrun {
 namespace {
@@ -91,10 +92,6 @@ void Fill(const Playback& playback, const PlayOptions& options, RankReport& rank
   rank.set_allocation_retries(playback.retries);
 }
 
-void AddNote(const std::string& note, Report& report) {
-  if (std::ranges::count(report.notes(), note) == 0) report.add_notes(note);
-}
-
 absl::Status ReplayDevice(const Snapshot& snapshot, const Recording& recording,
                           const ReplayOptions& request, Report& report) {
   const Origin origin = FindOrigin(recording, request.recorded_alloc_conf);
@@ -116,7 +113,8 @@ absl::Status ReplayDevice(const Snapshot& snapshot, const Recording& recording,
     options.capacity = *usable + options.overhead;
     report.set_device("the recorded card");
   } else if (!request.device) {
-    AddNote(absl::StrCat("A snapshot does not name its card; ", card->name(),
+    AddNote("card_assumed", Note::CAVEAT,
+            absl::StrCat("A snapshot does not name its card; ", card->name(),
                          " is assumed. Choose another with --device."),
             report);
   }
@@ -146,17 +144,23 @@ absl::Status ReplayDevice(const Snapshot& snapshot, const Recording& recording,
   }
 
   if (recording.events.empty()) {
-    AddNote("The snapshot has no history: the figures are for the moment it was taken.", report);
+    AddNote("no_history", Note::CAVEAT,
+            "The snapshot has no history: the figures are for the moment it was taken.", report);
   }
   if (replay.starts_mid_run()) {
     AddNote(
+        "starts_mid_run", Note::CAVEAT,
         "The history starts mid-run. Under other settings the blocks in use at its start are laid "
         "out afresh, without the fragmentation that earlier steps may have caused.",
         report);
   }
-  if (usable) AddNote("What the program needed after it ran out of memory is unknown.", report);
+  if (usable) {
+    AddNote("recording_ends_early", Note::CAVEAT,
+            "What the program needed after it ran out of memory is unknown.", report);
+  }
   if (!same_kind) {
-    AddNote("The requests are the recorded card's: this card's kernels would ask for others.",
+    AddNote("other_card", Note::CAVEAT,
+            "The requests are the recorded card's: this card's kernels would ask for others.",
             report);
   }
   return absl::OkStatus();

@@ -1,34 +1,44 @@
 #include "simulator/replay/request_log.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/numeric/int128.h"
 #include "simulator/profile.pb.h"
+#include "simulator/replay/least_card.h"
 
 namespace dryrun {
 namespace {
 
-constexpr int kTagBits = 3;
+constexpr int kTagBits = 4;
 constexpr uint8_t kMore = 0x80;
 
 }  // namespace
 
 class RequestLog::Replayer {
  public:
-  Replayer(const Card& card, const AllocatorConfig& config)
-      : driver_(card.capacity(), card.profile().allocator().reuses_addresses()),
-        allocator_(config, driver_, timeline_) {}
+  // An elastic card serves everything.
+  Replayer(const Card& card, Bytes capacity, const AllocatorConfig& config, bool elastic = false)
+      : driver_(capacity, card.profile().allocator().reuses_addresses()),
+        allocator_(config, driver_, timeline_) {
+    if (elastic) driver_.MakeElastic();
+    // The card waits for all its streams before it empties its cache.
+    allocator_.hooks().on_empty_cache = [this] {
+      for (const auto& [address, block] : std::exchange(retired_, {})) allocator_.Reclaim(block);
+    };
+  }
 
   void Apply(Tag tag, int64_t value) {
+    ++work_;
     switch (tag) {
       case Tag::kStream:
         request_.stream = StreamId{value};
         break;
       case Tag::kPool:
         request_.pool = PoolId{value};
-        if (request_.pool != PoolId::kDefault) allocator_.RetainPool(request_.pool);
         break;
       case Tag::kSize:
         request_.size = value;
@@ -46,35 +56,59 @@ class RequestLog::Replayer {
         if (auto retired = retired_.extract(address_)) allocator_.Reclaim(retired.mapped());
         break;
       case Tag::kEmpty:
-        FinishStreams();
         allocator_.EmptyCache();
         break;
       case Tag::kOutside:
-        if (value > driver_.available()) Fail();
-        driver_.Occupy(value);
+        if (value <= 0 || driver_.elastic()) {
+          driver_.Occupy(value);
+        } else if (!driver_.Acquire(value)) {
+          served_ = false;
+        }
+        outside_ += value;
+        NotePeaks();
+        break;
+      case Tag::kCapture:
+        allocator_.SetCapturing(value != 0);
+        break;
+      case Tag::kReleasePool:
+        if (pools_.erase(PoolId{value}) > 0) allocator_.ReleasePool(PoolId{value});
         break;
     }
   }
 
   Block* Serve(const AllocationRequest& request) {
-    if (Block* block = allocator_.Allocate(request)) return block;
-    // The card waits for all its streams before it gives up.
-    FinishStreams();
-    if (Block* block = allocator_.Allocate(request)) return block;
-    Fail();
-    return allocator_.Allocate(request);
+    if (request.pool != PoolId::kDefault && pools_.insert(request.pool).second) {
+      allocator_.RetainPool(request.pool);
+    }
+    Block* block = allocator_.Allocate(request);
+    served_ &= block != nullptr;
+    NotePeaks();
+    return block;
   }
 
-  Result result() const { return {served_, allocator_.stats().reserved_bytes.all.peak}; }
+  bool served() const { return served_; }
+  // No card smaller than this serves the requests.
+  Bytes floor() const { return floor_; }
+  Result result() const {
+    return {served_, allocator_.stats().reserved_bytes.all.peak, peak_total_, driver_.capacity()};
+  }
+  Attempt attempt() const {
+    // A memory fraction and early rejection refuse without asking the driver.
+    const bool asks = !allocator_.Limit() && !allocator_.config().reject_early;
+    const Bytes capacity = driver_.capacity();
+    return {served_, asks ? driver_.least_refused() : capacity + (capacity / 200), work_};
+  }
 
  private:
-  void FinishStreams() {
-    for (const auto& [address, block] : std::exchange(retired_, {})) allocator_.Reclaim(block);
+  void NotePeaks() {
+    const AllocatorStats& stats = allocator_.stats();
+    peak_total_ = std::max(peak_total_, stats.reserved_bytes.all.current + outside_);
+    floor_ = std::max(floor_, stats.requested_bytes.all.current + outside_ - Awaiting());
   }
 
-  void Fail() {
-    served_ = false;
-    driver_.Overcommit();
+  Bytes Awaiting() const {
+    const AllocatorStats& stats = allocator_.stats();
+    return stats.active_bytes.all.current - stats.allocated_bytes.all.current;
   }
 
   Driver driver_;
@@ -83,7 +117,12 @@ class RequestLog::Replayer {
   // By recorded address.
   absl::flat_hash_map<int64_t, Block*> live_;
   absl::btree_map<int64_t, Block*> retired_;
+  absl::flat_hash_set<PoolId> pools_;
   AllocationRequest request_;
+  Bytes outside_ = 0;
+  Bytes peak_total_ = 0;
+  Bytes floor_ = 0;
+  int64_t work_ = 0;
   int64_t address_ = 0;
   bool served_ = true;
 };
@@ -113,6 +152,12 @@ void RequestLog::RecordEmptyCache() {
   if (!pending_) Write(Tag::kEmpty, 0);
 }
 
+void RequestLog::RecordCapture(bool begins) { Write(Tag::kCapture, begins ? 1 : 0); }
+
+void RequestLog::RecordPoolRelease(PoolId pool) {
+  Write(Tag::kReleasePool, static_cast<int64_t>(pool));
+}
+
 void RequestLog::RecordOutside(Bytes bytes) {
   if (bytes != outside_) Write(Tag::kOutside, bytes - std::exchange(outside_, bytes));
 }
@@ -131,14 +176,31 @@ void RequestLog::Write(Tag tag, int64_t value) {
 }
 
 RequestLog::Result RequestLog::Replay(const Card& card, const AllocatorConfig& config,
-                                      bool end_at_refusal) const {
+                                      bool end_at_refusal, int64_t effort) const {
+  Result result;
+  const auto attempt = [&](Bytes capacity) {
+    Replayer replayer(card, capacity, config);
+    Play(replayer, end_at_refusal);
+    result = replayer.result();
+    return replayer.attempt();
+  };
+  const Attempt on_card = attempt(card.capacity());
+  if (on_card.served) return result;
+  Replayer elastic(card, card.capacity(), config, /*elastic=*/true);
+  Play(elastic, end_at_refusal);
+  LeastCard(std::max(on_card.next_capacity, elastic.floor()), effort, attempt);
+  result.served = false;
+  return result;
+}
+
+// Stops at the first failure.
+void RequestLog::Play(Replayer& replayer, bool end_at_refusal) const {
   const Refusal* refusal = end_at_refusal && refusal_ ? &*refusal_ : nullptr;
   const auto end =
       refusal != nullptr ? bytes_.begin() + static_cast<int64_t>(refusal->position) : bytes_.end();
-  Replayer replayer(card, config);
   absl::uint128 word = 0;
   int shift = 0;
-  for (auto byte = bytes_.begin(); byte != end; ++byte) {
+  for (auto byte = bytes_.begin(); byte != end && replayer.served(); ++byte) {
     word |= absl::uint128(*byte % kMore) << shift;
     shift += 7;
     if (*byte >= kMore) continue;
@@ -148,8 +210,7 @@ RequestLog::Result RequestLog::Replay(const Card& card, const AllocatorConfig& c
     word = 0;
     shift = 0;
   }
-  if (refusal != nullptr) replayer.Serve(refusal->request);
-  return replayer.result();
+  if (refusal != nullptr && replayer.served()) replayer.Serve(refusal->request);
 }
 
 }  // namespace dryrun

@@ -64,7 +64,7 @@ TEST_F(CompileLogTest, TwentyLengthsAreAStorm) {
               AllOf(HasSubstr("buckets would leave 4 of 40 compilations"),
                     HasSubstr("embedding at model.py:1: dimension 1 of input 0 takes 20 sizes, "
                               "10 to 29"),
-                    HasSubstr("Limit passed: 40 compilations, and the limit is 2")));
+                    HasSubstr("Limit exceeded: 40 compilations, and the limit is 2")));
   EXPECT_EQ(ExitStatus(report), 3);
 }
 

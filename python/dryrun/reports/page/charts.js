@@ -1,7 +1,7 @@
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const FRAGMENTATION = 5;
+const FRAGMENTATION = 6;
 const MAP_ROWS = 24;
 const RED = "#cf222e";
 const CONFIG = { responsive: true, displayModeBar: false };
