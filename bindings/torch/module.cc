@@ -3,13 +3,14 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "bindings/torch/contents.h"
-#include "bindings/torch/derivatives.h"
-#include "bindings/torch/format_cast.h"
-#include "bindings/torch/generator.h"
-#include "bindings/torch/host_memory.h"
+#include "bindings/torch/ascend/derivatives.h"
+#include "bindings/torch/ascend/format_cast.h"
+#include "bindings/torch/distributed/process_group.h"
+#include "bindings/torch/host/model_weights.h"
+#include "bindings/torch/host/offloaded_state.h"
 #include "bindings/torch/install.h"
-#include "bindings/torch/process_group.h"
+#include "bindings/torch/runtime/generator.h"
+#include "bindings/torch/values/contents.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -114,6 +115,15 @@ PYBIND11_MODULE(_device, module) {
   module.def("resize_storage", ResizeStorage);
 
   module.def("set_in_optimizer", SetInOptimizer);
+  py::enum_<Category>(module, "Category")
+      .value("PARAMETER", Category::kParameter)
+      .value("GRADIENT", Category::kGradient)
+      .value("OPTIMIZER_STATE", Category::kOptimizerState)
+      .value("TEMPORARY", Category::kTemporary);
+  module.def("tag", [](const at::Tensor& tensor, Category category) {
+    if (const Buffer* buffer = BufferOf(tensor))
+      buffer->simulator->Tag(buffer->allocation, category);
+  });
   module.def("tag_module", TagModule);
   module.def("tag_optimizer", TagOptimizer);
   module.def("tag_parameter", [](const at::Tensor& parameter) {
@@ -128,6 +138,10 @@ PYBIND11_MODULE(_device, module) {
   module.def("forget", Forget);
   module.def("storage_has_values", HasValues);
   module.def("has_values", [](const at::Tensor& tensor) { return HasValues(tensor.storage()); });
+
+  module.def("start_offloading", StartOffloading);
+  module.def("stop_offloading", StopOffloading);
+  module.def("offload", Offload);
 
   py::class_<CapturedWrites>(module, "CapturedWrites").def("forget", &CapturedWrites::ForgetAll);
   module.def("begin_captured_writes", CapturedWrites::Begin);

@@ -26,7 +26,14 @@ from dryrun.errors import SetupError
 _OLDEST_TORCH = "2.11"
 _NATIVE = Path(_core.__file__).parent / "_native"
 _SOURCES = _NATIVE / "src"
+_BINDINGS = _SOURCES / "bindings/torch"
 _TORCH = Path(torch.__file__).parent
+# PyTorch's headers cost more than our code, so the sources compile as two files of about equal
+# cost, the same on every machine. Each compiler needs about 2 GiB.
+_UNITS = (
+    ("*.cc", "runtime/*.cc", "distributed/*.cc"),
+    ("operators/*.cc", "values/*.cc", "host/*.cc", "ascend/*.cc", "cuda/*.cc"),
+)
 
 
 def compiler_flags() -> list[str]:
@@ -91,14 +98,10 @@ def _compile(folder: Path, library: Path) -> None:
         file=sys.stderr,
     )
     folder.mkdir(exist_ok=True)
-    # PyTorch's headers cost more than our code, so each compiler takes many files as one. It
-    # needs about 2 GiB.
-    jobs = min(len(os.sched_getaffinity(0)), 4)
-    sources = sorted((_SOURCES / "bindings/torch").glob("*.cc"), key=lambda s: s.stat().st_size)
-    for job in range(jobs):
-        includes = (f'#include "bindings/torch/{source.name}"\n' for source in sources[job::jobs])
-        (folder / f"part{job}.cc").write_text("".join(includes))
-    (folder / "build.ninja").write_text(_ninja_file(compiler, jobs))
+    for part, patterns in enumerate(_UNITS):
+        (folder / f"part{part}.cc").write_text(_unit_source(patterns))
+    (folder / "build.ninja").write_text(_ninja_file(compiler, len(_UNITS)))
+    jobs = len(os.sched_getaffinity(0))
     result = subprocess.run(
         [sys.executable, "-m", "ninja", "-j", str(jobs), "-k", "0"],
         cwd=folder,
@@ -114,6 +117,11 @@ def _compile(folder: Path, library: Path) -> None:
         )
     (folder / "device.so").replace(library)
     shutil.rmtree(folder)
+
+
+def _unit_source(patterns: tuple[str, ...]) -> str:
+    sources = (path for pattern in patterns for path in sorted(_BINDINGS.glob(pattern)))
+    return "".join(f'#include "{path.relative_to(_SOURCES)}"\n' for path in sources)
 
 
 def _ninja_file(compiler: str, parts: int) -> str:
