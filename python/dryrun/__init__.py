@@ -75,8 +75,8 @@ def simulate(
 ) -> AbstractContextManager[Run]:
     """A dry run on a fresh card for the length of a `with` block. Then read `run.report`.
 
-    The options are those of `dryrun run`: oom, budget, steps, strict, max_compilations, transfer
-    and allow_uploads.
+    The options are those of `dryrun run`: oom, budget, steps, strict, max_compilations, transfer,
+    allow_uploads and allow_writes, which is a list of paths.
     """
     from dryrun import session
 

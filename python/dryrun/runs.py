@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,6 +31,8 @@ class Options:
     max_compilations: int | None = None
     transfer: bool = False
     allow_uploads: bool = False
+    # Existing files and folders that may really change.
+    allow_writes: Sequence[str | os.PathLike[str]] = ()
     level: int = 1
 
 
@@ -60,6 +62,8 @@ class Run:
         )
         # Each waits for work that a framework does in the background.
         self.before_report: list[Callable[[], None]] = []
+        # Each adds to the final report what is known only then.
+        self.amend_report: list[Callable[[Any], None]] = []
         # Whether the whole run is being traced for an output file.
         self.traced = False
         # Undoes, when the run ends, whatever was changed for it.
@@ -95,7 +99,11 @@ class Run:
             self._final_report = self._make_report(error)
             # A forked child shares the scratch folder, which is its parent's to remove.
             if self.in_own_process:
-                self.cleanup.close()
+                with self.cleanup:
+                    report = messages.Report.FromString(self._final_report)
+                    for amend in self.amend_report:
+                        amend(report)
+                    self._final_report = report.SerializeToString()
         return self._final_report
 
     def _make_report(self, error: BaseException | None) -> bytes:
@@ -124,7 +132,7 @@ class Run:
         self.simulator.add_note(f"Warning: {text}")
 
     def record_diversion(self, action: str, target: object) -> None:
-        self.simulator.add_diversion(action, _printable(str(target)))
+        self.simulator.add_diversion(action, printable(str(target)))
 
 
 def on_npu(run: Run) -> bool:
@@ -159,7 +167,7 @@ def _raise_aborted(message: str) -> NoReturn:
     raise RunAborted(message)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -170,7 +178,7 @@ def _outcome(error: BaseException | None, run: Run) -> tuple[int, str]:
         return messages.Report.STOPPED_AT_STEP_LIMIT, ""
     if isinstance(error, KeyboardInterrupt):
         return messages.Report.INTERRUPTED, "it was interrupted"
-    summary = _printable(f"{type(error).__name__}: {error}".partition("\n")[0])
+    summary = printable(f"{type(error).__name__}: {error}".partition("\n")[0])
     torch = sys.modules.get("torch")
     cause: BaseException | None = error
     while cause is not None:

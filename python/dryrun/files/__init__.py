@@ -1,5 +1,30 @@
-"""Keeps a dry run from changing the user's files."""
+"""Keeps a dry run from changing the user's files. docs/files.md has the rules."""
 
-from dryrun.files.functions import PATCHES, overlay, protect, save_privately
+from dryrun.files.functions import PATCHES
+from dryrun.files.process import (
+    bypassed,
+    exempt,
+    note_open_checkpoint,
+    open_to_map,
+    private_file,
+    readable,
+    save_privately,
+    saving,
+    writable,
+)
+from dryrun.files.view import View, protect
 
-__all__ = ["PATCHES", "overlay", "protect", "save_privately"]
+__all__ = [
+    "PATCHES",
+    "View",
+    "bypassed",
+    "exempt",
+    "note_open_checkpoint",
+    "open_to_map",
+    "private_file",
+    "protect",
+    "readable",
+    "save_privately",
+    "saving",
+    "writable",
+]

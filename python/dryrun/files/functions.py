@@ -1,48 +1,157 @@
-"""Puts Python's file functions on the overlay.
-
-Diverted are: everything inside a checkpoint save, whatever involves a file diverted before, and
-whatever would destroy a file older than the run by removing it, renaming it or overwriting it with
-binary data. Text that the program writes itself, such as a log, is real, unless it replaces a file
-beside a diverted checkpoint.
-"""
+"""Puts Python's file functions on the Python layer."""
 
 import contextlib
-import errno
+import io
 import os
-import shutil
-from collections.abc import Iterator
+import stat
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from dryrun import patching, runs
-from dryrun.files.overlay import Overlay
-from dryrun.patching import SAFETY, Patch, Wrap, Wrapper
+from dryrun.files import audit, disk, process
+from dryrun.files.layer import Layer, Place
+from dryrun.patching import SAFETY, SPEED, Patch, Replace, Wrap, Wrapper
 
-_NEVER_DIVERTED = ("/dev/", "/proc/", "/sys/")
+
+class _Call:
+    """One call of a file function. Its methods are the ways to carry it out."""
+
+    def __init__(self, layer: Layer, original: Wrapper, args: list[Any], kwargs: Any) -> None:
+        self.layer, self.original, self.args, self.kwargs = layer, original, args, kwargs
+
+    def place(self, position: int = 0, *, follow: bool = True, folder: str = "dir_fd") -> Place:
+        name, start = self.args[position], self.kwargs.get(folder)
+        name = audit.path_of(name) if isinstance(name, int) else os.fsdecode(name)
+        if start is not None:
+            name = os.path.join(audit.path_of(start), name)
+        return self.layer.locate(name, follow and self.kwargs.get("follow_symlinks", True))
+
+    def at(self, place: Place, actual: str, position: int = 0) -> Any:
+        """Calls the original, with the program's own name for the file if that leads there."""
+        if place.is_rerouted or actual != place.path:
+            self.args[position] = actual
+        return self.original(*self.args, **self.kwargs)
+
+    def look(self, follow: bool = True) -> Any:
+        place = self.place(follow=follow)
+        return self.at(place, place.actual)
+
+    def look_at_link(self) -> Any:
+        return self.look(follow=False)
+
+    def _open(self, *, writes: bool, creates: bool, truncates: bool, exclusive: bool) -> Any:
+        place = self.place(follow=not exclusive)
+        if exclusive:
+            return self.at(place, self.layer.to_create(place))
+        if not writes:
+            return self.at(place, place.actual)
+        actual = self.layer.to_write(place, keeps_content=not truncates, creates=creates)
+        return self.at(place, actual)
+
+    def open(self) -> Any:
+        mode = set(self.args[1] if len(self.args) > 1 else self.kwargs.get("mode", "r"))
+        return self._open(
+            writes=bool(mode & set("wa+")),
+            creates="r" not in mode,
+            truncates="w" in mode,
+            exclusive="x" in mode,
+        )
+
+    def os_open(self) -> Any:
+        flags = self.args[1] if len(self.args) > 1 else self.kwargs["flags"]
+        return self._open(
+            writes=bool(flags & audit.WRITE_FLAGS),
+            creates=bool(flags & os.O_CREAT),
+            truncates=bool(flags & os.O_TRUNC),
+            exclusive=bool(flags & os.O_CREAT and flags & os.O_EXCL),
+        )
+
+    def truncate(self) -> Any:
+        keeps = bool(self.args[1] if len(self.args) > 1 else self.kwargs["length"])
+        return self._open(writes=True, creates=False, truncates=not keeps, exclusive=False)
+
+    def connect(self) -> Any:
+        name = os.fsdecode(self.args[0])
+        if name.startswith("file:") or not audit.database_file(name):
+            return _watched(self.original)(*self.args, **self.kwargs)
+        place, log = self.place(), self.layer.locate(f"{name}-wal")
+        actual = self.layer.to_write(place, keeps_content=True)
+        if actual != place.actual and log.mode:
+            self.layer.to_write(log, keeps_content=True)
+        return self.at(place, actual)
+
+    def describe(self) -> Any:
+        place = self.place()
+        actual = self.layer.to_describe(place)
+        return actual and self.at(place, actual)
+
+    def create(self, position: int = 0) -> Any:
+        place = self.place(position, follow=False)
+        return self.at(place, self.layer.to_create(place), position)
+
+    def symlink(self) -> Any:
+        return self.create(1)
+
+    def mkdir(self) -> None:
+        mode = self.args[1] if len(self.args) > 1 else self.kwargs.get("mode", 0o777)
+        self.layer.make_folder(self.place(follow=False), mode)
+
+    def unlink(self) -> None:
+        self.layer.remove(self.place(follow=False), folder=False)
+
+    def rmdir(self) -> None:
+        self.layer.remove(self.place(follow=False), folder=True)
+
+    def _both(self) -> tuple[Place, Place]:
+        source = self.place(0, follow=False, folder="src_dir_fd")
+        return source, self.place(1, follow=False, folder="dst_dir_fd")
+
+    def rename(self) -> None:
+        self.layer.move(*self._both())
+
+    def link(self) -> None:
+        self.layer.link(*self._both())
+
+    def listdir(self) -> Any:
+        entries = self._entries()
+        return self.original(*self.args) if entries is None else [each.name for each in entries]
+
+    def scandir(self) -> Any:
+        entries = self._entries()
+        return self.original(*self.args) if entries is None else _Listing(entries)
+
+    def _entries(self) -> "list[_Entry] | None":
+        if not self.layer.is_layered(place := self.place()):
+            return None
+        folder = "" if isinstance(self.args[0], int) else os.fspath(self.args[0])
+        return [_Entry(folder, entry.path) for entry in self.layer.entries(place)]
 
 
 class _Entry:
-    """An os.DirEntry under the name that the program knows."""
+    """An os.DirEntry that asks the layer."""
 
-    def __init__(self, path: str, actual: str) -> None:
-        self.name, self.path, self._actual = os.path.basename(path), path, actual
+    def __init__(self, folder: Any, known: str) -> None:
+        name = os.path.basename(known)
+        self.name = os.fsencode(name) if isinstance(folder, bytes) else name
+        self.path, self._known = os.path.join(folder, self.name), known
 
-    def __fspath__(self) -> str:
+    def __fspath__(self) -> Any:
         return self.path
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self._actual)
+        return os.stat(self._known, follow_symlinks=follow_symlinks)
 
     def inode(self) -> int:
-        return self.stat().st_ino
+        return os.lstat(self._known).st_ino
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self._actual) and (follow_symlinks or not self.is_symlink())
+        return os.path.isdir(self._known) and (follow_symlinks or not self.is_symlink())
 
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self._actual)
+        return os.path.isfile(self._known) and (follow_symlinks or not self.is_symlink())
 
     def is_symlink(self) -> bool:
-        return os.path.islink(self._actual)
+        return stat.S_ISLNK(disk.mode_of(self._known))
 
     def is_junction(self) -> bool:
         return False
@@ -65,207 +174,84 @@ class _Listing(contextlib.AbstractContextManager["_Listing"]):
         pass
 
 
-class _FileFunctions:
-    """Each method takes the original function, the canonical first path, and the arguments."""
+def _watched(function: Wrapper) -> Wrapper:
+    """For a call that runs the program's own code, or that only the audit hook can judge."""
 
-    def __init__(self, overlay: Overlay) -> None:
-        self.overlay = overlay
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with process.bypassed(on=False):
+            return function(*args, **kwargs)
 
-    def protects(self, path: str) -> bool:
-        overlay = self.overlay
-        return overlay.is_saving or overlay.holds_within(path) or overlay.is_hidden(path)
-
-    def look(self, original: Wrapper, path: str, given: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(
-            self.overlay.shadow(path) if self.overlay.holds(path) else given, *args, **kwargs
-        )
-
-    def change_metadata(
-        self, original: Wrapper, path: str, given: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        if not self.overlay.holds(path):
-            original(given, *args, **kwargs)
-
-    def _place_to_write(self, path: str, given: Any, *, truncates: bool, binary: bool) -> Any:
-        overlay = self.overlay
-        destroys = truncates and overlay.predates_run(path) and os.path.isfile(path)
-        if (
-            self.protects(path)
-            or overlay.holds(os.path.dirname(path))
-            or (destroys and (binary or overlay.is_beside_a_save(path)))
-        ):
-            return overlay.divert_write(path, keep_content=not truncates)
-        overlay.note_real_write(path)
-        return given
-
-    def open(
-        self, original: Wrapper, path: str, given: Any, mode: str = "r", *args: Any, **kwargs: Any
-    ) -> Any:
-        if not set(mode) & set("wax+"):
-            return self.look(original, path, given, mode, *args, **kwargs)
-        place = self._place_to_write(path, given, truncates="w" in mode, binary="b" in mode)
-        return original(place, mode, *args, **kwargs)
-
-    def os_open(
-        self, original: Wrapper, path: str, given: Any, flags: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        # Lock files are opened this way, and must stay real.
-        if self.overlay.holds(os.path.dirname(path)) and flags & os.O_CREAT:
-            return original(self.overlay.make_room(path), flags, *args, **kwargs)
-        if self.overlay.holds(path) and flags & (os.O_WRONLY | os.O_RDWR):
-            given = self.overlay.divert_write(path, keep_content=not flags & os.O_TRUNC)
-            return original(given, flags | os.O_CREAT, *args, **kwargs)
-        return self.look(original, path, given, flags, *args, **kwargs)
-
-    def _is_layered(self, folder: str) -> bool:
-        overlay = self.overlay
-        return overlay.holds_within(folder) or overlay.hides_within(folder)
-
-    def listdir(self, original: Wrapper, path: str, given: Any) -> Any:
-        return list(self.overlay.entries(path)) if self._is_layered(path) else original(given)
-
-    def scandir(self, original: Wrapper, path: str, given: Any) -> Any:
-        if not self._is_layered(path):
-            return original(given)
-        entries = self.overlay.entries(path).items()
-        return _Listing([_Entry(os.path.join(given, name), actual) for name, actual in entries])
-
-    def mkdir(self, original: Wrapper, path: str, given: Any, *args: Any, **kwargs: Any) -> None:
-        overlay = self.overlay
-        if overlay.is_real(path) or not (
-            self.protects(path) or overlay.holds(os.path.dirname(path))
-        ):
-            original(given, *args, **kwargs)
-            overlay.note_real_folder(path)
-        else:
-            original(overlay.make_room(path))
-
-    def remove(self, original: Wrapper, path: str, given: Any, *args: Any, **kwargs: Any) -> None:
-        overlay = self.overlay
-        place = overlay.resolve(path)
-        if not (self.protects(path) or overlay.predates_run(path)) or not os.path.lexists(place):
-            self.look(original, path, given, *args, **kwargs)
-        elif original.__name__ == "rmdir" and overlay.entries(path):
-            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), given)
-        elif (
-            original.__name__ in ("remove", "unlink")
-            and os.path.isdir(place)
-            and not os.path.islink(place)
-        ):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), given)
-        else:
-            overlay.remove(path)
-
-    def rename(self, original: Wrapper, path: str, given: Any, target: Any, **kwargs: Any) -> None:
-        overlay = self.overlay
-        new = _canonical(target, follow=False)
-        if not any(self.protects(each) or overlay.predates_run(each) for each in (path, new)):
-            original(given, target, **kwargs)
-        elif new != path:
-            overlay.move(path, new)
-
-    def copyfile(self, original: Wrapper, path: str, given: Any, target: Any, **kwargs: Any) -> Any:
-        new = _canonical(target, follow=True)
-        if not (self.protects(path) or self.protects(new) or self.overlay.predates_run(new)):
-            return original(given, target, **kwargs)
-        if new == path:
-            raise shutil.SameFileError(f"{given!r} and {target!r} are the same file")
-        self.overlay.copy(path, new)
-        return target
-
-    def link(
-        self, original: Wrapper, path: str, given: Any, name: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        new = _canonical(name, follow=False)
-        if original.__name__ == "symlink":
-            path = _canonical(os.path.join(os.path.dirname(new), given), follow=True)
-        if self.protects(new) or self.overlay.holds_within(path):
-            self.overlay.copy(path, new)
-        else:
-            original(given, name, *args, **kwargs)
+    return call
 
 
-def _canonical(path: Any, follow: bool) -> str:
-    folder, name = os.path.split(os.fsdecode(path).rstrip("/") or "/")
-    if follow or name in ("", ".", ".."):
-        return os.path.realpath(os.path.join(folder, name))
-    return os.path.join(os.path.realpath(folder), name)
+_READS = (_Call.look, _Call.look_at_link, _Call.listdir, _Call.scandir)
+_TAKE_DESCRIPTORS = (_Call.listdir, _Call.scandir, _Call.describe)
 
 
-_overlays: list[Overlay] = []
+def _route(target: str, method: Callable[[_Call], Any], *names: str) -> Patch:
+    """`names` are those of the leading parameters, which are paths."""
+    names = names or ("path",)
 
-
-def overlay() -> Overlay:
-    return _overlays[0]
-
-
-def save_privately(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-    """Wraps a function that saves a checkpoint."""
-    with overlay().saving():
-        return original(*args, **kwargs)
-
-
-def protect(run: runs.Run) -> None:
-    _overlays.append(
-        Overlay(
-            str(run.scratch / "files"),
-            lambda action, path: runs.current().record_diversion(action, path),
-        )
-    )
-    run.cleanup.callback(_overlays.pop)
-    run.cleanup.callback(overlay().remove_empty_save_folders)
-    patching.apply(run, PATCHES)
-    for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        abilities.update([getattr(os, function.__name__, function) for function in abilities])
-
-
-def _route(
-    target: str, method: Wrapper, *, first: str = "path", follow: bool = True, reads: bool = False
-) -> Patch:
-    def wrapper(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        layer = overlay()
-        if layer.is_bypassed or (reads and layer.is_empty):
+    def wrapper(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        layer = process.active_layer()
+        if not layer or (method in _READS and layer.is_empty()):
             return original(*args, **kwargs)
-        if not args and (first in kwargs or target in ("os:listdir", "os:scandir")):
-            args = (kwargs.pop(first, "."),)
-        relative = any(
-            kwargs.get(key) is not None for key in ("dir_fd", "src_dir_fd", "dst_dir_fd", "opener")
-        )
-        if relative or not args or not isinstance(args[0], str | os.PathLike):
-            return original(*args, **kwargs)
-        if "dst" in kwargs:
-            args = (*args, kwargs.pop("dst"))
-        with layer.bypassed():
-            path = _canonical(args[0], follow and kwargs.get("follow_symlinks", True))
-            scratch = f"{os.path.dirname(layer.root)}/"
-            is_ours = path.startswith((scratch, *_NEVER_DIVERTED)) and first != "src"
-            if is_ours or "/__pycache__/" in path:
-                return original(*args, **kwargs)
-            return method(_FileFunctions(layer), original, path, *args, **kwargs)
+        given = [*args, *(kwargs.pop(name) for name in names[len(args) :] if name in kwargs)]
+        if method in (_Call.listdir, _Call.scandir) and given in ([], [None]):
+            given = ["."]
+        if len(given) < len(names) or not all(map(is_path, given[: len(names)])):
+            return original(*given, **kwargs)
+        if kwargs.get("opener"):
+            original = _watched(original)
+        with process.bypassed():
+            return method(_Call(layer, original, given, kwargs))
+
+    def is_path(name: Any) -> bool:
+        if isinstance(name, int):
+            return method in _TAKE_DESCRIPTORS and bool(audit.path_of(name))
+        return isinstance(name, str | bytes | os.PathLike) and bool(os.fspath(name))
 
     return Wrap(SAFETY, target, wrapper, copies=False)
 
 
+def _forward(target: str, module: Any, name: str) -> Patch:
+    """Points a reference that the standard library took early at the patched function."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return getattr(module, name)(*args, **kwargs)
+
+    # If it is missing, the audit hook refuses what would have been diverted.
+    return Replace(SPEED, target, staticmethod(function))
+
+
+def own_references() -> list[Patch]:
+    """Those of this release of Python."""
+    patches = [_forward("tarfile:bltn_open", io, "open"), _forward("bz2:_builtin_open", io, "open")]
+    if sys.version_info < (3, 11):
+        names = "stat listdir scandir chmod mkdir unlink link rmdir rename replace symlink readlink"
+        patches += [_forward(f"pathlib:_NormalAccessor.{name}", os, name) for name in names.split()]
+        patches.append(_forward("pathlib:_NormalAccessor.open", io, "open"))
+    if sys.version_info[:2] == (3, 13):
+        patches += [_forward(f"glob:_StringGlobber.{n}", os, n) for n in ("lstat", "scandir")]
+    return patches
+
+
 PATCHES = [
-    _route("builtins:open", _FileFunctions.open, first="file"),
-    _route("io:open", _FileFunctions.open, first="file"),
-    _route("os:open", _FileFunctions.os_open, reads=True),
-    _route("os:stat", _FileFunctions.look, reads=True),
-    _route("os:access", _FileFunctions.look, reads=True),
-    _route("os:listxattr", _FileFunctions.look, reads=True),
-    _route("os:lstat", _FileFunctions.look, follow=False, reads=True),
-    _route("os:chmod", _FileFunctions.change_metadata, reads=True),
-    _route("os:utime", _FileFunctions.change_metadata, reads=True),
-    _route("os:listdir", _FileFunctions.listdir, reads=True),
-    _route("os:scandir", _FileFunctions.scandir, reads=True),
-    _route("os:mkdir", _FileFunctions.mkdir, follow=False),
-    _route("os:remove", _FileFunctions.remove, follow=False),
-    _route("os:unlink", _FileFunctions.remove, follow=False),
-    _route("os:rmdir", _FileFunctions.remove, follow=False),
-    _route("shutil:rmtree", _FileFunctions.remove, follow=False),
-    _route("os:rename", _FileFunctions.rename, first="src", follow=False),
-    _route("os:replace", _FileFunctions.rename, first="src", follow=False),
-    _route("os:link", _FileFunctions.link, first="src", reads=True),
-    _route("os:symlink", _FileFunctions.link, first="src", reads=True),
-    _route("shutil:copyfile", _FileFunctions.copyfile, first="src"),
+    *(_route(f"{module}:open", _Call.open, "file") for module in ("builtins", "io")),
+    _route("os:open", _Call.os_open),
+    _route("os:truncate", _Call.truncate),
+    *(_route(f"{at}:connect", _Call.connect, "database") for at in ("sqlite3", "sqlite3.dbapi2")),
+    *(_route(f"os:{name}", _Call.look) for name in ("stat", "access", "chdir")),
+    *(_route(f"os:{name}", _Call.look) for name in ("listxattr", "getxattr")),
+    *(_route(f"os:{name}", _Call.look_at_link) for name in ("lstat", "readlink")),
+    *(_route(f"os:{name}", _Call.describe) for name in ("chmod", "chown", "utime", "setxattr")),
+    *(_route(f"os:{name}", _Call.create) for name in ("mkfifo", "mknod")),
+    *(_route(f"os:{name}", _Call.unlink) for name in ("remove", "unlink")),
+    *(_route(f"os:{name}", _Call.rename, "src", "dst") for name in ("rename", "replace")),
+    _route("os:listdir", _Call.listdir),
+    _route("os:scandir", _Call.scandir),
+    _route("os:mkdir", _Call.mkdir),
+    _route("os:rmdir", _Call.rmdir),
+    _route("os:link", _Call.link, "src", "dst"),
+    _route("os:symlink", _Call.symlink, "src", "dst"),
 ]

@@ -38,7 +38,7 @@ def _from_generator(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _read_table(original: Wrapper, filename: str, *args: Any, **kwargs: Any) -> Any:
-    return original(files.overlay().readable(filename), *args, **kwargs)
+    return original(files.readable(filename), *args, **kwargs)
 
 
 PATCHES = [

@@ -56,12 +56,8 @@ def _write_hollow(path: Path, header: Any) -> None:
     """The cache seems to hold the file, and really stays without it."""
     from dryrun.integrations import hollow_weights
 
-    overlay = files.overlay()
-    with overlay.bypassed():
-        shadow = Path(overlay.shadow(str(path.resolve())))
-        shadow.parent.mkdir(parents=True, exist_ok=True)
-        entries = {name: (tensor.dtype, tensor.shape) for name, tensor in header.tensors.items()}
-        hollow_weights.write_entries(shadow, entries, header.metadata, {})
+    entries = {name: (tensor.dtype, tensor.shape) for name, tensor in header.tensors.items()}
+    hollow_weights.write_entries(files.private_file(path), entries, header.metadata, {})
 
 
 def _blocked(original: Wrapper, api: Any, /, *args: Any, **kwargs: Any) -> Any:

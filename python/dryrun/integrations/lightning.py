@@ -99,7 +99,7 @@ def _save(_original: Wrapper, _self: Any, checkpoint: Any, path: Any, *_: Any, *
     """Replaces Lightning's save, which builds the whole file in memory."""
     import torch
 
-    with files.overlay().saving():
+    with files.saving():
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         torch.save(checkpoint, path)
 

@@ -29,19 +29,19 @@ def _save_file(_original: Wrapper, tensors: Any, filename: Any, metadata: Any = 
     from dryrun.integrations import hollow_weights
 
     safetensors.torch._evaluate_tensors_for_save(tensors)
-    hollow_weights.write(Path(files.overlay().writable(filename)), tensors, metadata)
+    hollow_weights.write(Path(files.writable(filename)), tensors, metadata)
 
 
 def _serialize_file(
     original: Wrapper, tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    return original(tensor_dict, files.overlay().writable(filename), *args, **kwargs)
+    return original(tensor_dict, files.writable(filename), *args, **kwargs)
 
 
 def _safe_open(
     original: Wrapper, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any
 ) -> Any:
-    readable = files.overlay().readable(filename)
+    readable = files.readable(filename)
     if framework not in ("pt", "torch", "pytorch"):
         return original(readable, framework, device, **kwargs)
     from dryrun.integrations import hollow_weights

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dryrun import LEVEL_VARIABLE, _core, files, patching, runs
+from dryrun import LEVEL_VARIABLE, _core, patching, runs
 from dryrun.cluster.peers import Peers
 from dryrun.errors import SetupError
 from dryrun.mindspore import cann_library
@@ -45,8 +45,7 @@ def attach(run: runs.Run) -> None:
         _configure(os.environ.get(_POOL_VARIABLE, ""))
         _join_cluster()
         package = Path(version.__file__ or "").parent
-        with files.overlay().bypassed():
-            cann_library.load(package)
+        cann_library.load(package)
         _core.add_framework_folder(f"{package}{os.sep}")
         _keep_native_variables(run)
         if imported_before:

@@ -1,4 +1,4 @@
-"""MindSpore's saves go to the overlay, and leave out the weights of a large model."""
+"""MindSpore's saves never stay, and leave out the weights of a large model."""
 
 import inspect
 from typing import Any
@@ -23,13 +23,11 @@ def _save(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _write(original: Wrapper, path: str, entries: dict[str, Any], /, *args: Any) -> Any:
-    diverted = files.overlay().writable(path)
-    with files.overlay().bypassed():
-        return original(diverted, _without_large_weights(entries), *args)
+    return original(files.writable(path), _without_large_weights(entries), *args)
 
 
 def _find(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-    return files.overlay().readable(original(*args, **kwargs))
+    return files.readable(original(*args, **kwargs))
 
 
 def _without_large_weights(entries: dict[str, Any]) -> dict[str, Any]:

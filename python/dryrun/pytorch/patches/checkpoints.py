@@ -1,11 +1,9 @@
-"""Saves go to the overlay and take no space; loads read shapes rather than weights."""
+"""Saves never stay and take no space; loads read shapes rather than weights."""
 
 import contextvars
-import io
 import mmap
 import os
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,10 +45,8 @@ def _open_for_saving(original: Wrapper, f: Any, mode: str | None = None) -> Any:
     if mode == "rb":
         return original(f, mode)
     if isinstance(f, str | os.PathLike):
-        f = files.overlay().writable(f)
-    elif isinstance(f, io.IOBase) and isinstance(getattr(f, "name", None), str):
-        _move_open_file(f)
-    _to_disk.set(isinstance(f, str) or isinstance(getattr(f, "name", None), str))
+        f = files.writable(f)
+    _to_disk.set(isinstance(f, str) or files.note_open_checkpoint(f))
     return original(f) if mode is None else original(f, mode)
 
 
@@ -60,7 +56,7 @@ def _write_archive(original: Wrapper, obj: Any, archive: Any, *args: Any, **kwar
 
 def _load(original: Wrapper, f: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(f, str | os.PathLike):
-        f = files.overlay().readable(f)
+        f = files.readable(f)
         if kwargs.get("mmap") is None and zipfile.is_zipfile(f):
             kwargs["mmap"] = True
     return original(f, *args, **kwargs)
@@ -70,34 +66,18 @@ def _map_file(original: Wrapper, filename: str, shared: bool = False, nbytes: in
     # PyTorch's own mapping fails for a file larger than the host's memory.
     if shared or nbytes == 0:
         return original(filename, shared, nbytes)
-    with Path(filename).open("rb") as file:
+    with files.open_to_map(filename) as file:
         pages = mmap.mmap(file.fileno(), nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
     return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
 
 
 def _save_script(original: Wrapper, module: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
     is_path = isinstance(f, str | os.PathLike)
-    return original(module, files.overlay().writable(f) if is_path else f, *args, **kwargs)
+    return original(module, files.writable(f) if is_path else f, *args, **kwargs)
 
 
 def _load_script(original: Wrapper, f: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(
-        files.overlay().readable(f) if isinstance(f, str | os.PathLike) else f, *args, **kwargs
-    )
-
-
-def _move_open_file(file: Any) -> None:
-    """The program opened a new real file before anyone knew that it would be a checkpoint."""
-    overlay = files.overlay()
-    path = Path(file.name).resolve()
-    with overlay.bypassed():
-        if overlay.root in str(path) or not path.is_file() or overlay.predates_run(str(path)):
-            return
-        file.flush()
-        with Path(overlay.divert_write(str(path), keep_content=True)).open("r+b") as diverted:
-            diverted.seek(file.tell())
-            os.dup2(diverted.fileno(), file.fileno())
-        path.unlink()
+    return original(files.readable(f) if isinstance(f, str | os.PathLike) else f, *args, **kwargs)
 
 
 PATCHES = [
