@@ -32,6 +32,13 @@ else()
   unset(CMAKE_CXX_COMPILER CACHE)
 endif()
 
+if((absl_VERSION AND absl_VERSION VERSION_LESS 20220623)
+   OR (Protobuf_FOUND AND Protobuf_VERSION VERSION_LESS 3.15))
+  message(FATAL_ERROR "npu-dryrun needs Abseil 20220623 and protobuf 3.15, or later ones, and found "
+    "'${absl_VERSION}' and '${Protobuf_VERSION}'. In a checkout, `make wheel` builds a wheel without "
+    "them. For the C++ library, name a folder with newer ones in CMAKE_PREFIX_PATH.")
+endif()
+
 set(has_protoc OFF)
 if(TARGET protobuf::protoc)
   set(has_protoc ON)
@@ -51,5 +58,7 @@ endif()
 if(apt_packages)
   message(FATAL_ERROR "npu-dryrun cannot be built until some system packages are installed.\n"
     "  Debian, Ubuntu:     apt-get install${apt_packages}\n"
-    "  openEuler, Fedora:  dnf install${dnf_packages}\n")
+    "  openEuler, Fedora:  dnf install${dnf_packages}\n"
+    "Ubuntu 22.04's and openEuler 22.03's libraries are too old. There, and on any other system, "
+    "`make wheel` in a checkout builds a wheel without these packages.")
 endif()

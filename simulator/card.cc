@@ -27,7 +27,11 @@ absl::Status Invalid(const Parts&... parts) {
 
 absl::Status ParseText(const std::string& text, google::protobuf::Message& message) {
   struct FirstError : google::protobuf::io::ErrorCollector {
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+    void RecordError(int line, int /*column*/, absl::string_view what) override {
+#else
     void AddError(int line, int /*column*/, const std::string& what) override {
+#endif
       status.Update(Invalid("line ", line + 1, ": ", what));
     }
     absl::Status status;
@@ -44,7 +48,7 @@ const Catalogue& GetCatalogue() {
     const absl::Status status = ParseText(
 #include "simulator/cards.inc"
         , *result);
-    GOOGLE_CHECK(status.ok()) << status.ToString();
+    ThrowIfError(status);
     return result;
   }();
   return *catalogue;
