@@ -1,5 +1,5 @@
 workspace(name = "npu_dryrun")
 
-load("//build_defs:system_libraries.bzl", "system_libraries")
+load("//build_defs:dependencies.bzl", "dryrun_dependencies")
 
-system_libraries(name = "system")
+dryrun_dependencies()

@@ -1,23 +1,24 @@
 """C++ rules with the project's compiler flags."""
 
+# Empty, unless this is an external repository of another workspace.
+_ROOT = Label("//:BUILD.bazel").workspace_root
+
 _COPTS = [
     "-Wall",
     "-Wextra",
-    "-Werror",
     "-Wno-missing-field-initializers",
     # GCC takes a type in an included source file for one in a header.
     "-Wno-subobject-linkage",
     # When optimising, it misreads the union inside absl::InlinedVector.
     "-Wno-maybe-uninitialized",
-]
+] + ([] if _ROOT else ["-Werror"])
 
 def _as_one_file(name, srcs):
     """The headers of protobuf and GoogleMock cost more to compile than the files that use them."""
     native.genrule(
         name = name + "_unity",
-        srcs = srcs,
         outs = [name + "_unity.cc"],
-        cmd = """printf '#include "%s"\\n' $(SRCS) > $@""",
+        cmd = """printf '#include "{}/%s"\\n' {} > $@""".format(native.package_name(), " ".join(srcs)),
     )
     native.cc_library(name = name + "_parts", textual_hdrs = srcs)
 
@@ -43,7 +44,7 @@ def dryrun_test(name, srcs, deps, **kwargs):
         size = "small",
         srcs = [name + "_unity.cc"],
         copts = _COPTS + ["-g1"],
-        deps = deps + [name + "_parts", "@system//:gtest"],
+        deps = deps + [name + "_parts", "@dryrun_system//:gtest"],
         **kwargs
     )
 
@@ -60,6 +61,6 @@ def dryrun_proto_library(name, srcs):
         name = name + "_protoc",
         srcs = srcs,
         outs = sources + headers,
-        cmd = "protoc --cpp_out=$(GENDIR) $(SRCS)",
+        cmd = "protoc --experimental_allow_proto3_optional -I./{0} --cpp_out=$(GENDIR)/{0} $(SRCS)".format(_ROOT),
     )
-    native.cc_library(name = name, srcs = sources, hdrs = headers, deps = ["@system//:protobuf"])
+    native.cc_library(name = name, srcs = sources, hdrs = headers, deps = ["@dryrun_system//:protobuf"])

@@ -89,7 +89,7 @@ Frames Symbolize(const boost::stacktrace::frame& return_address) {
         absl::StartsWith(frame.file, "/usr/include/") || framework_files.contains(frame.file)) {
       frame.origin = Frame::Origin::kFramework;
       framework_files.insert(frame.file);
-    } else if (frame.file.empty()) {
+    } else if (frame.file.empty() || absl::StartsWith(frame.function, "__libc_start")) {
       frame.origin = Frame::Origin::kLibrary;
     }
     // Bazel compiles in a folder of this name.
