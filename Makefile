@@ -7,7 +7,7 @@ BAZEL_FILES = $(shell git ls-files '*.bazel' '*.bzl' WORKSPACE)
 # Bazel 6 has these built in, and would have to download them to load them.
 BAZEL_6_RULES := -native-cc-binary,-native-cc-library,-native-cc-test,-native-sh-test
 
-.PHONY: demo test sanitize lint format wheel setup system tools
+.PHONY: demo test test-arm64 sanitize lint format wheel setup system tools
 
 demo: system
 	scripts/setup.sh python examples
@@ -15,8 +15,17 @@ demo: system
 
 test: setup
 	$(BAZEL) test //...
+	BAZEL=$(BAZEL) $(BIN)/pytest tests/install
 	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/python/mindspore
 	.venv-mindspore/bin/pytest tests/python/mindspore
+
+# The core's tests, cross-compiled and run under qemu.
+test-arm64: system
+	scripts/setup.sh arm64
+	cmake -S . -B build/arm64/cmake -G Ninja --toolchain cmake/arm64.cmake \
+	  -DCMAKE_BUILD_TYPE=None -DDRYRUN_BUILD_TESTS=ON
+	cmake --build build/arm64/cmake -j $$(nproc)
+	ctest --test-dir build/arm64/cmake --verbose
 
 sanitize: tools
 	$(BAZEL) test --config=asan //tests/...
@@ -37,9 +46,11 @@ format: | $(BIN)/ruff
 	clang-format-22 -i $(CXX_FILES)
 	$(BIN)/ruff format
 
-wheel: system
+# One wheel for each Python, as in `make wheel PYTHON="3.10 3.13"`.
+PYTHON ?= python3
+wheel:
 	scripts/setup.sh uv
-	$(BIN)/uv build --wheel
+	scripts/wheel.sh $(PYTHON)
 
 setup: tools
 	scripts/setup.sh browser

@@ -4,7 +4,7 @@ find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_core NO_EXTRAS)
 dryrun_add_sources(_core bindings/python/*.cc bindings/mindspore/*.cc)
-target_link_libraries(_core PRIVATE dryrun)
+target_link_libraries(_core PRIVATE dryrun ${CMAKE_DL_LIBS})
 # An old-style RPATH wins over LD_LIBRARY_PATH, where another build of the library might be.
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/_native/lib")
 target_link_options(_core PRIVATE -Wl,--disable-new-dtags)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what a fresh Debian machine lacks. Each part does nothing when it is already there.
-# Usage: scripts/setup.sh (system | linters | bazel | browser | uv | mindspore | python EXTRA [GROUP...])
+# Usage: scripts/setup.sh (system | linters | bazel | browser | arm64 | uv | mindspore
+#                          | python EXTRA [GROUP...] | conda FOLDER PACKAGE...)
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -38,12 +39,7 @@ case "$1" in
     ;;
   bazel)
     if [[ ! -x .tools/bin/bazel ]]; then
-      command -v micromamba >/dev/null || {
-        echo "Bazel comes from conda-forge: install micromamba, or run 'make BAZEL=bazelisk'." >&2
-        exit 1
-      }
-      micromamba create -q -y -p "$PWD/.tools" -c conda-forge --override-channels \
-        "bazel=$(cat .bazelversion)" buildifier actionlint >/dev/null
+      scripts/setup.sh conda .tools "bazel=$(cat .bazelversion)" buildifier actionlint
     fi
     # Debian's copies of the two rule sets that Bazel would otherwise download.
     apt_install bazel-rules-cc bazel-rules-java
@@ -55,6 +51,31 @@ RC
     ;;
   browser)
     apt_install chromium
+    ;;
+  arm64)
+    apt_install g++-aarch64-linux-gnu qemu-user
+    # The arm64 libraries are only unpacked, with a package list of their own, so that the system
+    # does not need a second architecture.
+    folder=$PWD/build/arm64
+    if [[ ! -d $folder/root ]]; then
+      mkdir -p "$folder"/apt/{lists,archives}/partial
+      apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64
+        -o "APT::Sandbox::User=$(id -un)" -o Debug::NoLocking=1 -o Dir::State::status=/dev/null
+        -o "Dir::State=$folder/apt" -o "Dir::Cache=$folder/apt")
+      "${apt[@]}" update
+      "${apt[@]}" install --download-only --no-install-recommends \
+        libabsl-dev libprotobuf-dev libboost-dev libgmock-dev
+      for package in "$folder"/apt/archives/*.deb; do dpkg-deb -x "$package" "$folder/apt/root"; done
+      mv "$folder/apt/root" "$folder/root"
+      rm -r "$folder/apt"
+    fi
+    ;;
+  conda)
+    if [[ ! -f $2/.packages || $(<"$2/.packages") != "${*:3}" ]]; then
+      scripts/setup.sh uv
+      .venv/bin/uv run -q --no-project --isolated --with py-rattler scripts/conda_forge.py "${@:2}"
+      echo "${*:3}" >"$2/.packages"
+    fi
     ;;
   uv)
     [[ -x .venv/bin/uv ]] || { python3 -m venv .venv && .venv/bin/pip install -q uv; }

@@ -80,7 +80,7 @@ def build() -> Path:
 
 def _fingerprint() -> str:
     digest = hashlib.sha256(f"{torch.version.git_version} {sys.hexversion}".encode())
-    for folder in ("bindings", "simulator", "tensor", "tracing", "absl/base/internal"):
+    for folder in ("bindings", "simulator", "tensor", "tracing", "absl/base"):
         for path in sorted((_SOURCES / folder).rglob("*.*")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -89,9 +89,15 @@ def _fingerprint() -> str:
 def _compile(folder: Path, library: Path) -> None:
     compiler = os.environ.get("CXX", "c++")
     if shutil.which(shlex.split(compiler)[0]) is None:
-        raise SetupError(f"a C++20 compiler is needed, and {compiler} was not found; install g++")
+        raise SetupError(
+            f"a C++20 compiler is needed, and {compiler} was not found; "
+            "install g++ 11 or later with `apt-get install g++` or `dnf install gcc-c++`"
+        )
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise SetupError("Python's headers are needed; install python3-dev")
+        raise SetupError(
+            "Python's headers are needed; install them with `apt-get install "
+            f"python{sysconfig.get_python_version()}-dev` or `dnf install python3-devel`"
+        )
     print(
         f"dryrun: compiling the virtual device for PyTorch {torch.__version__}; "
         "this takes about a minute, once",
