@@ -1,56 +1,43 @@
-"""Safetensors files that hold shapes, and take no disk space for large tensors."""
+"""PyTorch's side of hollow files: writing tensors without data, and making up what is missing."""
 
 import json
-import struct
+import types
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from dryrun import runs
+from dryrun.integrations import hollow_files
 from dryrun.pytorch import native
 
-_DTYPES: dict[str, torch.dtype] = safetensors.torch._TYPES
-_LENGTH = struct.Struct("<Q")
-# The header lists the tensors that have no data under this key of its metadata.
-_MISSING_KEY = "dryrun.missing"
+# A storage has no shape, so one with this many elements is taken for a matrix.
+_SMALLEST_MATRIX = 2**15
+
+
+def _dtypes() -> dict[str, torch.dtype]:
+    """By their names in a safetensors header."""
+    import safetensors.torch
+
+    dtypes: dict[str, torch.dtype] = safetensors.torch._TYPES
+    return dtypes
 
 
 def write(path: Path, tensors: dict[str, Any], metadata: dict[str, str] | None) -> None:
     """Keeps the data of a tensor only if it is small or is the host's own."""
-    names = {dtype: name for name, dtype in _DTYPES.items()}
-    entries = {name: (names[tensor.dtype], list(tensor.shape)) for name, tensor in tensors.items()}
-    data = {
-        name: tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy()
-        for name, tensor in tensors.items()
-        if native.module.has_values(tensor) and tensor.numel()
-    }
-    write_entries(path, entries, metadata or {}, data)
-
-
-def write_entries(
-    path: Path,
-    entries: dict[str, tuple[str, list[int]]],
-    metadata: dict[str, str],
-    data: dict[str, Any],
-) -> None:
-    header: dict[str, Any] = {}
-    end = 0
+    names = {dtype: name for name, dtype in _dtypes().items()}
+    entries, data, end = {}, {}, 0
     # Widest first keeps every tensor aligned.
-    for name in sorted(entries, key=lambda name: -_DTYPES[entries[name][0]].itemsize):
-        dtype, shape = entries[name]
-        start, end = end, end + torch.Size(shape).numel() * _DTYPES[dtype].itemsize
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-    missing = json.dumps([name for name in entries if name not in data])
-    text = json.dumps({**header, "__metadata__": {**metadata, _MISSING_KEY: missing}}).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        base = file.write(_LENGTH.pack(len(text)) + text)
-        for name, content in data.items():
-            file.seek(base + header[name]["data_offsets"][0])
-            file.write(content)
-        file.truncate(base + end)
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        start, end = end, end + tensor.numel() * tensor.itemsize
+        entries[name] = {
+            "dtype": names[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+        if not tensor.is_meta and native.module.has_values(tensor) and tensor.numel():
+            data[name] = tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy()
+    hollow_files.write_safetensors(path, entries, metadata or {}, data)
 
 
 def made_up_weights(shape: list[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
@@ -66,6 +53,10 @@ def made_up_weights(shape: list[int], dtype: torch.dtype, device: Any) -> torch.
     return tensor
 
 
+def is_made_up_on_host(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cpu" and not native.module.has_values(tensor)
+
+
 class Reader:
     """Wraps safetensors' own reader, and makes up the tensors that should not be read."""
 
@@ -73,7 +64,9 @@ class Reader:
         self._opened = opened
         self._device = torch.device(device)
         self._skip_from_bytes = skip_from_bytes
-        self._missing = set(json.loads((opened.metadata() or {}).get(_MISSING_KEY, "[]")))
+        self._missing = set(
+            json.loads((opened.metadata() or {}).get(hollow_files.MISSING_KEY, "[]"))
+        )
 
     def __enter__(self) -> "Reader":
         return self
@@ -86,7 +79,9 @@ class Reader:
 
     def metadata(self) -> dict[str, str] | None:
         metadata = self._opened.metadata() or {}
-        return {key: value for key, value in metadata.items() if key != _MISSING_KEY} or None
+        return {
+            key: value for key, value in metadata.items() if key != hollow_files.MISSING_KEY
+        } or None
 
     def get_tensor(self, name: str) -> torch.Tensor:
         return self.get_slice(name)[...]
@@ -96,7 +91,7 @@ class Reader:
 
     def get_slice(self, name: str) -> "_Slice":
         whole = self._opened.get_slice(name)
-        size = torch.Size(whole.get_shape()).numel() * _DTYPES[whole.get_dtype()].itemsize
+        size = torch.Size(whole.get_shape()).numel() * _dtypes()[whole.get_dtype()].itemsize
         too_large = self._skip_from_bytes is not None and size >= self._skip_from_bytes
         return _Slice(whole, self._device, skipped=too_large or name in self._missing)
 
@@ -110,4 +105,39 @@ class _Slice:
         if not self._skipped:
             return self._whole[index].to(self._device)
         shape = torch.empty(self.get_shape(), device="meta")[index].shape
-        return made_up_weights(list(shape), _DTYPES[self.get_dtype()], self._device)
+        return made_up_weights(list(shape), _dtypes()[self.get_dtype()], self._device)
+
+
+class Archive:
+    """Wraps the reader of a torch.save file, and makes up the storages that should not be read."""
+
+    def __init__(self, opened: Any, skip_from_bytes: int) -> None:
+        self._opened, self._skip_from_bytes = opened, skip_from_bytes
+        self._dtype = torch.uint8
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._opened, name)
+
+    def get_storage_from_record(self, name: str, size: int, kind: Any) -> Any:
+        if size < self._skip_from_bytes:
+            return self._opened.get_storage_from_record(name, size, kind)
+        count = size // self._dtype.itemsize
+        shape = [1, count] if count >= _SMALLEST_MATRIX else [count]
+        return made_up_weights(shape, self._dtype, "cpu")
+
+    def watch(self, pickle_module: Any) -> Any:
+        """The same unpickler, which also tells this archive the dtype of the next storage."""
+        archive = self
+
+        class Unpickler(pickle_module.Unpickler):
+            def load(self) -> Any:
+                load_storage = getattr(self, "persistent_load")  # noqa: B009
+
+                def persistent_load(saved: Any) -> Any:
+                    archive._dtype = getattr(saved[1], "dtype", torch.uint8)
+                    return load_storage(saved)
+
+                self.persistent_load = persistent_load
+                return super().load()
+
+        return types.SimpleNamespace(Unpickler=Unpickler)

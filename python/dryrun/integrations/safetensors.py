@@ -1,26 +1,11 @@
 """safetensors: saves are hollow and private, and a large model's weights are not read."""
 
-import contextvars
 from pathlib import Path
 from typing import Any
 
 from dryrun import files
+from dryrun.integrations import model_loading
 from dryrun.patching import SAFETY, Wrap, Wrapper
-
-# A smaller model is really read, so that one left on the host computes what it should.
-_LARGEST_MODEL_READ = 2**30
-_SMALLEST_SKIPPED = 2**20
-
-_loading_model = contextvars.ContextVar("loading_model", default=False)
-
-
-def load_model(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-    """Wraps a function whose safetensors files are a model's weights."""
-    token = _loading_model.set(True)
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _loading_model.reset(token)
 
 
 def _save_file(_original: Wrapper, tensors: Any, filename: Any, metadata: Any = None) -> None:
@@ -28,7 +13,9 @@ def _save_file(_original: Wrapper, tensors: Any, filename: Any, metadata: Any = 
 
     from dryrun.integrations import hollow_weights
 
-    safetensors.torch._evaluate_tensors_for_save(tensors)
+    # Older releases make these checks as they copy the data.
+    if check := getattr(safetensors.torch, "_evaluate_tensors_for_save", None):
+        check(tensors)
     hollow_weights.write(Path(files.writable(filename)), tensors, metadata)
 
 
@@ -47,12 +34,7 @@ def _safe_open(
     from dryrun.integrations import hollow_weights
 
     opened = original(readable, framework, "cpu")
-    skips = _loading_model.get() and _model_bytes(Path(filename)) > _LARGEST_MODEL_READ
-    return hollow_weights.Reader(opened, device or "cpu", _SMALLEST_SKIPPED if skips else None)
-
-
-def _model_bytes(shard: Path) -> int:
-    return sum(path.stat().st_size for path in shard.parent.glob("*.safetensors"))
+    return hollow_weights.Reader(opened, device or "cpu", model_loading.skip_from_bytes(filename))
 
 
 PATCHES = [
