@@ -279,7 +279,7 @@ void AppendPaths(absl::string_view title,
 void AppendFiles(const Files& files, std::string& text) {
   if (files.protection().empty()) return;
   StrAppendFormat(&text, "\nFiles were protected %s%s%s\n",
-                  files.protection() == "kernel" ? "by the kernel" : "inside Python only",
+                  files.protection() == "kernel" ? "by the kernel" : "by the Python layer",
                   files.why_not_kernel().empty() ? "" : ": ", files.why_not_kernel());
   AppendPaths("changed", files.changed(), 0, text);
   AppendPaths("left on disk", files.left(), files.more_left(), text);

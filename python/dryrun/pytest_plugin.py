@@ -5,6 +5,7 @@ test has a run of its own.
 """
 
 import contextlib
+import os
 import traceback
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -12,11 +13,35 @@ from typing import Any
 
 import pytest
 
-from dryrun import _core, session
+from dryrun import _core, files, patching, session
 from dryrun.errors import SetupError
 
 _LIMITS = ("budget", "max_compilations", "strict")
 _GUESSES = "dryrun_guesses"
+_OUTPUT_OPTIONS = ("xmlpath", "log_file", "htmlpath", "report_log")
+
+
+def _expanded(path: str | Path) -> Path:
+    return Path(os.path.expandvars(path)).expanduser()
+
+
+def _on_real_files(original: patching.Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    with files.bypassed():
+        return original(*args, **kwargs)
+
+
+def _make_temporary_root(original: patching.Wrapper, factory: Any) -> Any:
+    files.exempt(root := _on_real_files(original, factory))
+    return root
+
+
+# Without these, pytest's removal of its old temporary folders is diverted.
+_PATCHES = [
+    patching.Wrap(
+        patching.SPEED, "_pytest.tmpdir:TempPathFactory.getbasetemp", _make_temporary_root
+    ),
+    patching.Wrap(patching.SPEED, "_pytest.pathlib:try_cleanup", _on_real_files, copies=False),
+]
 
 
 class Card:
@@ -73,6 +98,19 @@ class CardPlugin:
         except (ValueError, SetupError) as error:
             raise pytest.UsageError(f"--dryrun: {error}") from error
         self._fixture_guesses: dict[str, list[Any]] = {}
+        patching.apply(self._shared, _PATCHES)
+        files.exempt(".coverage")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        """The files of pytest and its plugins are theirs to replace."""
+        paths = [config.getoption(name, None) for name in _OUTPUT_OPTIONS]
+        with contextlib.suppress(ValueError):
+            paths.append(config.getini("log_file"))
+        with contextlib.suppress(ValueError):
+            paths.append(config.rootpath / _expanded(config.getini("cache_dir")))
+        for path in filter(None, paths):
+            files.exempt(_expanded(path))
 
     @staticmethod
     def _simulate(device: str) -> contextlib.AbstractContextManager[session.Run]:

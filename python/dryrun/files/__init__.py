@@ -4,6 +4,7 @@ from dryrun.files.functions import PATCHES
 from dryrun.files.process import (
     bypassed,
     exempt,
+    misses_native_code,
     note_open_checkpoint,
     open_to_map,
     private_file,
@@ -19,6 +20,7 @@ __all__ = [
     "View",
     "bypassed",
     "exempt",
+    "misses_native_code",
     "note_open_checkpoint",
     "open_to_map",
     "private_file",

@@ -233,7 +233,8 @@ class _Builder:
         upper, work = f"{layer}/upper", f"{layer}/work"
         os.makedirs(work)
         # A folder that is in the upper layer from the start needs no copying.
-        ready = {at for at in self._foreign if disk.is_within(at, [path]) and lower == path}
+        ways = {at for folder in self._foreign for at in (folder, *disk.ancestors(folder))}
+        ready = {at for at in ways if disk.is_within(at, [path]) and lower == path}
         for folder in sorted({path, *ready}):
             _make_like(folder, os.path.normpath(f"{upper}/{os.path.relpath(folder, path)}"))
         # Descriptors, because a comma or a colon in a name would split the options.

@@ -1,7 +1,7 @@
 """The Python layer: where there is no kernel view, it takes the changes to older files.
 
 New files are real, so that native code and other programs find them. Two trees in the job's state
-folder mirror the file system, and bindings/preload/file_guard.cc reads and writes them too:
+folder mirror the file system, and bindings/preload/file_layer.cc reads and writes them too:
 
     made/PATH    an empty file, if the job made PATH. All that is inside PATH is the job's too.
     shadow/PATH  what the job sees in place of PATH. A FIFO means that it was removed, and a link
@@ -39,10 +39,9 @@ class Place:
 
 
 class Layer:
-    def __init__(self, state: State, before_first_file: Callable[[], None]) -> None:
+    def __init__(self, state: State) -> None:
         self.exempt = state.read("exempt")
         self._state = state
-        self._before_first_file = before_first_file
         self._allowed = state.read("allowed")
         self._shadow, self._made = f"{state.folder}/shadow", f"{state.folder}/made"
         self._nothing = f"{state.folder}/removed/file"
@@ -118,7 +117,6 @@ class Layer:
             return True
         if not exists:
             if os.path.isdir(os.path.dirname(path)):
-                self._before_first_file()
                 if disk.is_folder(self._made + path):
                     disk.remove_tree(self._made + path)
                 os.makedirs(os.path.dirname(self._made + path), exist_ok=True)
@@ -137,6 +135,11 @@ class Layer:
 
     def _is_real(self, place: Place) -> bool:
         return place.actual == place.path and self.claim(place.path)
+
+    def _is_own(self, place: Place) -> bool:
+        """Real, and not the user's."""
+        path = place.path
+        return place.actual == path and (self._is_made(path) or self.is_exempt(path))
 
     def room(self, place: Place) -> str:
         """The path in the shadow that answers for `place`, emptied."""
@@ -211,7 +214,7 @@ class Layer:
         os.lstat(source.actual)
         if target.mode:
             raise disk.error(errno.EEXIST, target.path)
-        if source.actual == source.path and self._is_made(source.path) and self._is_real(target):
+        if self._is_own(source) and self._is_real(target):
             os.link(source.actual, target.actual, follow_symlinks=False)
         else:
             self._share(source, self.room(target))
@@ -219,7 +222,7 @@ class Layer:
     def _share(self, source: Place, shadow: str) -> None:
         if source.actual.startswith(self._shadow):
             os.link(source.actual, shadow, follow_symlinks=False)
-        elif source.actual == source.path and self._is_made(source.path):
+        elif self._is_own(source):
             disk.copy(source.actual, shadow)
         else:
             os.symlink(_ALIAS + source.actual, shadow)
@@ -234,9 +237,8 @@ class Layer:
             raise disk.error(errno.ENOTEMPTY, target.path)
         if disk.is_within(target.path, [source.path]):
             raise disk.error(errno.EINVAL, target.path)
-        is_ours = self._is_real(source)
         is_plain = not any(disk.mode_of(self._shadow + each.path) for each in (source, target))
-        if is_ours and is_plain and self._is_real(target):
+        if is_plain and self._is_real(source) and self._is_real(target):
             os.rename(source.path, target.path)
             self._release(source.path)
         elif is_folder:
@@ -249,11 +251,9 @@ class Layer:
         else:
             if target.mode and self._is_made(target.path):
                 self.remove(target, folder=False)
-            if is_ours:
-                # An allowed older file must not go where it would be lost.
-                (disk.move if self._is_made(source.path) else disk.copy)(
-                    source.path, self.room(target)
-                )
+            if self._is_own(source):
+                disk.move(source.path, self.room(target))
+                self._release(source.path)
             else:
                 self._share(source, self.room(target))
-            self._hide(source)
+                self._hide(source)

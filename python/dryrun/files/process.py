@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from dryrun.files import audit, disk
+from dryrun.files import audit, disk, kernel
 from dryrun.files.layer import Layer
 from dryrun.files.state import State
 
@@ -31,12 +31,18 @@ class _Thread(threading.local):
 
 protections: list[Protection] = []
 thread = _Thread()
-# bindings/preload/file_guard.cc, where it is loaded.
-_bypass_guard = getattr(ctypes.PyDLL(None), "dryrun_bypass_file_guard", lambda _on: None)
+# Of bindings/preload/file_guard.cc, where that is loaded.
+_bypass_guard = getattr(ctypes.PyDLL(None), "DryrunBypassFileGuard", lambda _on: None)
+is_guarded = getattr(ctypes.PyDLL(None), "DryrunFileGuardIsOn", lambda: 0)
 
 
 def active_layer() -> Layer | None:
     return protections[-1].layer if protections and not thread.is_bypassed else None
+
+
+def misses_native_code(_run: object) -> bool:
+    """Whether only Python's own file functions are on the layer."""
+    return bool(active_layer()) and not is_guarded()
 
 
 @contextlib.contextmanager
@@ -79,7 +85,9 @@ def readable(path: AnyPath) -> str:
 
 def writable(path: AnyPath, *, checkpoint: bool = True, keeps_content: bool = False) -> str:
     """Where native code must write in place of `path`."""
-    target = os.fspath(path)
+    target = os.fsdecode(path)
+    if not keeps_content and os.path.realpath(target).startswith(kernel.REAL_FILES):
+        os.unlink(target)
     if layer := active_layer():
         with bypassed():
             place = layer.locate(os.fsdecode(path))
@@ -125,18 +133,19 @@ def private_file(path: AnyPath) -> Path:
     with bypassed():
         protections[-1].state.add("private", known)
         if layer := protections[-1].layer:
-            target = layer.room(layer.locate(known, follow=False))
+            Path(target := layer.room(layer.locate(known, follow=False))).touch()
         else:
             disk.remove_tree(target)
     return Path(target)
 
 
-def exempt(folder: AnyPath) -> None:
-    """Leaves a folder of a tool's own, such as pytest's cache, outside the Python layer."""
+def exempt(path: AnyPath) -> None:
+    """Leaves a file or folder of a tool's own, such as pytest's cache, outside the Python layer."""
     if layer := active_layer():
         with bypassed():
-            layer.exempt.append(os.path.realpath(folder))
-            protections[-1].state.add("exempt", layer.exempt[-1])
+            if (real := os.path.realpath(path)) not in layer.exempt:
+                layer.exempt.append(real)
+                protections[-1].state.add("exempt", real)
 
 
 def note_checkpoint(path: str, follow: bool = True) -> None:
@@ -157,7 +166,7 @@ def on_change(change: audit.Change) -> None:
     """Python is about to make a change, by whichever reference to a function."""
     if thread.is_saving and change.writes and protections:
         note_checkpoint(change.path, change.follows)
-    if layer := active_layer():
+    if (layer := active_layer()) and not is_guarded():
         with bypassed():
             path = audit.real_path(change.path, change.follows)
             if change.applies_to(disk.mode_of(path)) and not layer.claim(path):

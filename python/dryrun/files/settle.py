@@ -165,7 +165,8 @@ def _moved_files(changes: _Changes, allowed: list[str]) -> tuple[set[str], set[s
         for path in disk.tree(top)
         if not disk.is_folder(path)
     }
-    moved, stranded = set(), set()
+    moved: set[str] = set()
+    stranded: set[str] = set()
     for path, at in changes.new.items():
         marks = set(_overlay_attributes(at).values())
         if os.path.islink(at) and os.readlink(at).startswith(kernel.REAL_FILES):

@@ -1,6 +1,6 @@
 """What the processes of a job share about its files. It is on disk, so it outlasts any of them.
 
-bindings/preload/file_guard.cc reads and writes the same folder.
+bindings/preload/file_layer.cc reads and writes the same folder.
 """
 
 import dataclasses

@@ -15,6 +15,7 @@ from dryrun.files.layer import Layer
 
 PROTECTION_VARIABLE = "DRYRUN_FILE_PROTECTION"
 _MOST_LISTED = 100
+_NO_JOB = "only `dryrun run` has a kernel view; native code and other programs are not covered"
 # Waits in the background for a line. If the pipe closes without one, its owner has died.
 _WATCH = 'trap "" HUP INT TERM; exec 3<&0; (read -r line <&3 || exec "$@") &'
 _TIDY = "import sys; from dryrun.files import view; view.tidy(sys.argv[1])"
@@ -32,6 +33,11 @@ class View:
         for path in allow_writes:
             if not os.path.exists(path):
                 raise SetupError(f"--allow-writes names {os.fspath(path)!r}, which does not exist")
+        if disk.is_within(os.path.realpath("."), [os.path.realpath(cache.folder())]):
+            raise SetupError(
+                f"the working folder is in dryrun's cache, {cache.folder()}, where files are not "
+                "protected; set DRYRUN_CACHE_DIR to another folder"
+            )
         self.state = state.State(os.path.realpath(scratch / "files"))
         self._watcher: int | None = None
         os.mkdir(self.state.folder)
@@ -47,16 +53,17 @@ class View:
             kernel.enter(self.state)
         except (kernel.UnavailableError, OSError) as error:
             disk.remove_tree(f"{self.state.folder}/layers")
-            self.state.add("refusal", str(error))
+            self.state.add("refusal", f"{error}; statically linked programs are not covered")
 
     def watch(self) -> None:
         """Has the view closed even if this process is killed."""
-        if self._watcher is not None:
-            return
         reader, self._watcher = os.pipe()
         command = ["sh", "-c", _WATCH, "sh", sys.executable, "-c", _TIDY, self.state.folder]
-        variables = {"PYTHONPATH": os.pathsep.join(sys.path), "DRYRUN_CACHE_DIR": cache.folder()}
-        variables["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
+        variables = {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "DRYRUN_CACHE_DIR": str(cache.folder()),
+            "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
+        }
         actions = [(os.POSIX_SPAWN_DUP2, reader, 0)]
         shell = os.posix_spawn("/bin/sh", command, variables, file_actions=actions, setpgroup=0)
         os.close(reader)
@@ -99,24 +106,29 @@ def tidy(folder: str) -> None:
 
 def protect(run: runs.Run) -> None:
     """Joins the job's view, or else gives `run` a Python layer of its own."""
-    shared = state.State(os.environ.get(state.VARIABLE, ""))
-    if shared.folder and os.path.isdir(shared.folder):
-        layer = None if shared.layers else Layer(shared, lambda: None)
+    folders = (str(run.scratch / "files"), os.environ.get(state.VARIABLE, ""))
+    shared = state.State(next(filter(os.path.isdir, folders), ""))
+    if shared.folder:
+        layer = None if shared.layers else Layer(shared)
         # Threads and exit handlers may write after the run has reported.
         run = copy.copy(run)
         run.cleanup = contextlib.ExitStack()
     else:
         view = View(run.scratch, run.options.allow_writes)
         shared = view.state
-        shared.add("refusal", "only `dryrun run` can make a kernel view")
-        layer = Layer(shared, lambda: view.watch() if run.in_own_process else None)
+        shared.add("refusal", _NO_JOB)
+        layer = Layer(shared)
+        view.watch()
         run.set_variable(state.VARIABLE, shared.folder)
         run.amend_report.append(view.close)
     process.protections.append(process.Protection(shared, layer))
     run.cleanup.callback(process.protections.pop)
-    if layer:
+    patches: list[patching.Patch] = list(copies.PATCHES)
+    if not layer:
+        patches += [*copies.KERNEL_PATCHES, *functions.own_references()]
+    elif not process.is_guarded():
         audit.listen(process.on_change)
-    patches = functions.PATCHES if layer else copies.KERNEL_PATCHES
-    patching.apply(run, [*patches, *copies.PATCHES, *functions.own_references()])
+        patches += [*functions.PATCHES, *functions.own_references()]
+    patching.apply(run, patches)
     for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
         abilities.update([getattr(os, function.__name__, function) for function in abilities])

@@ -14,8 +14,8 @@ from dryrun.errors import SetupError
 from dryrun.runs import Run
 
 ENTRY_POINT = "dryrun.integrations"
-_AT_START = """accelerate datasets diffusers hub_changes huggingface_hub lightning model_loading
-    modelscope peft safetensors tokenizers trackers transformers"""
+_AT_START = """accelerate data_formats datasets diffusers hub_changes huggingface_hub lightning
+    model_loading modelscope peft safetensors tokenizers trackers transformers"""
 _OVER_PYTORCH = "deepspeed.engine"
 
 

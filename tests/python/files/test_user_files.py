@@ -4,7 +4,7 @@ import copy
 import os
 import resource
 import socket
-import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,7 +80,6 @@ def test_saves_are_diverted_and_load_back(folder, save, path, exists):
 def test_replacing_a_real_file_leaves_no_temporary_behind(folder):
     (folder / "state.json").write_text("real")
     with dryrun.simulate():
-        time.sleep(0.02)  # File times lag.
         (folder / "state.tmp").write_text("made up")
         (folder / "state.tmp").replace("state.json")
         assert contents(folder) == {folder / "state.json": b"made up"}
@@ -175,7 +174,7 @@ def test_a_large_model_fills_neither_memory_nor_disk(card):
     twin.load_state_dict(torch.load("large.pt", map_location="npu"))
     torch.save(twin.cpu().state_dict(), "large.pt")
     assert resident_bytes() - before < GIB
-    assert sum(path.stat().st_blocks for path in card.scratch.rglob("*")) * 512 < GIB
+    assert sum(path.stat().st_blocks for path in Path().rglob("*")) * 512 < GIB
     assert card.report.ranks[0].peak.parameter_bytes > 32 * GIB
 
 

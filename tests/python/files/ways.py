@@ -128,7 +128,7 @@ IN_PYTHON = {
         [],
     ),
     "devices": ("open('/dev/null', 'w').write('x')", []),
-    "new_for_a_program": ("os.mkdir('n'); open('n/x', 'w').write('new'); sh('grep -q new n/x')", ["n/x"]),
+    "new_for_a_program": ("open('n', 'w').write('new'); sh('grep -q new n')", ["n"]),
 }  # fmt: skip
 
 IN_PROGRAMS = {
