@@ -10,6 +10,7 @@
 #include "bindings/torch/host/offloaded_state.h"
 #include "bindings/torch/install.h"
 #include "bindings/torch/runtime/generator.h"
+#include "bindings/torch/runtime/memory_stats.h"
 #include "bindings/torch/values/contents.h"
 
 namespace dryrun::pytorch {
@@ -133,6 +134,7 @@ PYBIND11_MODULE(_device, module) {
     }
   });
 
+  module.def("restart_weight_count", RestartWeightCount);
   module.def("initialises_lazily", InitialisesLazily);
   module.def("fill_with_weights", FillWithWeights);
   module.def("forget", Forget);
@@ -147,6 +149,7 @@ PYBIND11_MODULE(_device, module) {
   module.def("begin_captured_writes", CapturedWrites::Begin);
   module.def("end_captured_writes", CapturedWrites::End);
 
+  BindMemoryStats(module);
   BindProcessGroup(module);
 
   module.def("format_cast", FormatCast);

@@ -4,9 +4,9 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
+#include "bindings/torch/compat.h"
 #include "bindings/torch/distributed/collective_work.h"
 #include "bindings/torch/distributed/exchange.h"
 #include "bindings/torch/host/offloaded_state.h"
@@ -14,6 +14,7 @@
 namespace dryrun::pytorch {
 namespace {
 
+using compat::IsAsynchronous;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 std::vector<int64_t> Lengths(const Tensors& tensors) {
@@ -33,14 +34,14 @@ class NoTimer final : public c10d::Timer {
   std::optional<int64_t> measureDifference(Event /*start*/, Event /*end*/) override { return {}; }
 };
 
-class VirtualBackend final : public c10d::Backend {
+class VirtualBackend final : public compat::CollectiveBackend {
  public:
   VirtualBackend(const GroupSpec& spec, const Communicator::Options& options, int cards,
                  py::object channel)
-      : Backend(options.rank, static_cast<int>(spec.ranks.size())),
+      : compat::CollectiveBackend(options.rank, static_cast<int>(spec.ranks.size())),
         group_(new Group{{SimulatorIfAny(), spec, options}, cards, Share(std::move(channel))}),
         options_(c10::make_intrusive<Options>(spec.backend)) {
-    options_->global_ranks_in_group.assign(spec.ranks.begin(), spec.ranks.end());
+    compat::SetGroupRanks(*options_, spec.ranks);
   }
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
@@ -61,8 +62,8 @@ class VirtualBackend final : public c10d::Backend {
                                     const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Options>& options) override {
     const py::gil_scoped_acquire gil;
-    const py::object part =
-        group_->channel->attr("split")(ranks, options->group_name, options->group_desc);
+    const auto [name, description] = compat::GroupNames(*options);
+    const py::object part = group_->channel->attr("split")(ranks, name, description);
     if (part.is_none()) return nullptr;
     auto backend = part.cast<c10::intrusive_ptr<VirtualBackend>>();
     if (bound_device_id_) backend->eagerConnectSingleDevice(*bound_device_id_);
@@ -82,7 +83,7 @@ class VirtualBackend final : public c10d::Backend {
                   .inputs = Dense(tensors),
                   .outputs = root == rank_ ? Tensors() : tensors,
                   .peer = root},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -90,7 +91,7 @@ class VirtualBackend final : public c10d::Backend {
                   .inputs = Dense(tensors),
                   .outputs = tensors,
                   .reduction = ReductionOf(options.reduceOp)},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
   WorkPtr allreduce_coalesced(Tensors& tensors,
@@ -105,7 +106,7 @@ class VirtualBackend final : public c10d::Backend {
                   .outputs = root == rank_ ? tensors : Tensors(),
                   .peer = root,
                   .reduction = ReductionOf(options.reduceOp)},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -114,7 +115,7 @@ class VirtualBackend final : public c10d::Backend {
                   .inputs = inputs,
                   .outputs = OnePerRank(outputs.at(0)),
                   .output_pieces = Lengths(outputs[0])},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
   WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -122,7 +123,7 @@ class VirtualBackend final : public c10d::Backend {
     Tensors flat;
     for (const Tensors& list : outputs) flat.insert(flat.end(), list.begin(), list.end());
     return Start({.kind = Collective::kAllGather, .inputs = inputs, .outputs = flat},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
@@ -139,7 +140,7 @@ class VirtualBackend final : public c10d::Backend {
       CheckWholeAndShard(outputs.at(i), inputs[i], "output", "input");
       exchanges.push_back({Collective::kAllGather, Dense({inputs[i]}), Dense({outputs[i]})});
     }
-    return StartAll(exchanges, options.asyncOp);
+    return StartAll(exchanges, IsAsynchronous(options));
   }
 
   WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -149,10 +150,9 @@ class VirtualBackend final : public c10d::Backend {
                   .inputs = inputs,
                   .outputs = root == rank_ ? OnePerRank(outputs.at(0)) : Tensors(),
                   .peer = root},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
-#ifdef C10D_BACKEND_HAS_WINDOW  // a release that also has this collective
   WorkPtr gather_into_tensor(at::Tensor& output, at::Tensor& input,
                              const c10d::GatherOptions& options) override {
     const int root = Member(options.rootRank);
@@ -161,9 +161,8 @@ class VirtualBackend final : public c10d::Backend {
                   .inputs = {input},
                   .outputs = root == rank_ ? Tensors{output} : Tensors(),
                   .peer = root},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
-#endif
 
   WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                   const c10d::ScatterOptions& options) override {
@@ -172,7 +171,7 @@ class VirtualBackend final : public c10d::Backend {
                   .inputs = root == rank_ ? OnePerRank(inputs.at(0)) : Tensors(),
                   .outputs = outputs,
                   .peer = root},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
   WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
@@ -182,7 +181,7 @@ class VirtualBackend final : public c10d::Backend {
                   .outputs = outputs,
                   .input_pieces = Lengths(inputs[0]),
                   .reduction = ReductionOf(options.reduceOp)},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -202,7 +201,7 @@ class VirtualBackend final : public c10d::Backend {
                            .outputs = Dense({outputs[i]}),
                            .reduction = ReductionOf(options.reduceOp)});
     }
-    return StartAll(exchanges, options.asyncOp);
+    return StartAll(exchanges, IsAsynchronous(options));
   }
 
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_rows,
@@ -210,14 +209,14 @@ class VirtualBackend final : public c10d::Backend {
                         const c10d::AllToAllOptions& options) override {
     return Start({Collective::kAllToAll, Dense({input}), Dense({output}), Pieces(input, input_rows),
                   Pieces(output, output_rows)},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
                    const c10d::AllToAllOptions& options) override {
     return Start({Collective::kAllToAll, OnePerRank(inputs), OnePerRank(outputs), Lengths(inputs),
                   Lengths(outputs)},
-                 options.asyncOp);
+                 IsAsynchronous(options));
   }
 
   WorkPtr send(Tensors& tensors, int to, int tag) override {
@@ -238,7 +237,7 @@ class VirtualBackend final : public c10d::Backend {
       const c10::DeviceIndex index = Resolve(options.device ? options.device->index() : -1);
       exchange.inputs = {Scratch(sizeof(float), index)};
     }
-    return Start(std::move(exchange), options.asyncOp);
+    return Start(std::move(exchange), IsAsynchronous(options));
   }
 
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) override {

@@ -134,6 +134,8 @@ void MarkHostWeights(const at::Tensor& tensor) {
       (weight_bytes += static_cast<int64_t>(region->bytes)) > kReallyInitialisedBytes;
 }
 
+void RestartWeightCount() { weight_bytes = 0; }
+
 bool InitialisesLazily(const at::Tensor& tensor) {
   const HostRegion* region = HostRegion::Behind(tensor);
   return region != nullptr && region->holds_weights;

@@ -10,6 +10,9 @@ namespace dryrun::pytorch {
 // From now on the tensor's initialisation may be replaced by a pattern. See lazy_pages.h.
 void MarkHostWeights(const at::Tensor& tensor);
 
+// A run's first weights get real values, whatever earlier runs in the process have built.
+void RestartWeightCount();
+
 // Whether the tensor's initialisation would be replaced.
 bool InitialisesLazily(const at::Tensor& tensor);
 

@@ -2,8 +2,8 @@
 #include "bindings/torch/runtime/buffer.h"
 
 #include <ATen/EmptyTensor.h>
-#include <c10/core/CachingDeviceAllocator.h>
 
+#include "bindings/torch/compat.h"
 #include "bindings/torch/install.h"
 #include "bindings/torch/values/contents.h"
 
@@ -31,7 +31,7 @@ void Copy(const PooledStat& from, TorchStats& to) {
   Copy(from.large_pool, to[2]);
 }
 
-class VirtualAllocator final : public c10::DeviceAllocator {
+class VirtualAllocator final : public compat::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     return AllocateData(static_cast<Bytes>(bytes), CurrentContext(Resolve(-1)));
@@ -41,7 +41,7 @@ class VirtualAllocator final : public c10::DeviceAllocator {
 
   bool initialized() override { return SimulatorIfAny() != nullptr; }
 
-  void emptyCache(c10::MempoolId_t /*pool*/) override {
+  void emptyCache(compat::PoolId /*pool*/) override {
     WithDevice(-1, [](Device& device) { device.allocator().EmptyCache(); });
   }
 
@@ -49,10 +49,10 @@ class VirtualAllocator final : public c10::DeviceAllocator {
     RecordStream(data, StreamId{stream.id()});
   }
 
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+  compat::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     AllocatorStats from;
     WithDevice(index, [&from](Device& device) { from = device.allocator().stats(); });
-    c10::CachingDeviceAllocator::DeviceStats to;
+    compat::DeviceStats to;
     Copy(from.allocation, to.allocation);
     Copy(from.segment, to.segment);
     Copy(from.active, to.active);
@@ -66,6 +66,7 @@ class VirtualAllocator final : public c10::DeviceAllocator {
     Copy(from.oversize_segments, to.oversize_segments);
     to.num_alloc_retries = from.num_alloc_retries;
     to.num_ooms = from.num_ooms;
+    compat::SetOomRejections(to, from.num_oom_rejections);
     to.num_sync_all_streams = from.num_sync_all_streams;
     to.num_device_alloc = from.num_device_alloc;
     to.num_device_free = from.num_device_free;

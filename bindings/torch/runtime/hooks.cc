@@ -1,10 +1,10 @@
 // The questions that PyTorch's core asks of an accelerator, and pinned memory.
-#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include <map>
 
+#include "bindings/torch/compat.h"
 #include "bindings/torch/install.h"
 #include "bindings/torch/runtime/buffer.h"
 #include "bindings/torch/runtime/generator.h"
@@ -13,7 +13,7 @@ namespace dryrun::pytorch {
 namespace {
 
 // Ordinary host memory that answers yes to is_pinned().
-class PinnedAllocator final : public at::HostAllocator {
+class PinnedAllocator final : public compat::HostAllocator {
  public:
   static PinnedAllocator& Get() {
     static auto* const allocator = new PinnedAllocator;
@@ -110,13 +110,14 @@ struct CudaHooks final : VirtualHooks<at::CUDAHooksInterface> {
 }  // namespace
 
 void InstallHooks() {
-  at::setHostAllocator(GetBackend().type, &PinnedAllocator::Get(), /*priority=*/1);
+  compat::SetHostAllocator(GetBackend().type, &PinnedAllocator::Get());
   if (!GetBackend().is_cuda()) {
     at::RegisterPrivateUse1HooksInterface(new NpuHooks);
     return;
   }
   // `import torch` has already picked its CUDA hooks for good, so ours take that object's place.
-  // Both consist of nothing but a pointer to their methods.
+  // Both consist of nothing but a pointer to their methods. The standard does not let PyTorch's
+  // pointer reach the new object, but the Itanium ABI does, and PyTorch has no way to swap hooks.
   static_assert(sizeof(CudaHooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) CudaHooks;
 }

@@ -12,6 +12,11 @@ namespace {
 // Absent floats up to this size get filler when a mask or an index is made from them.
 constexpr int64_t kLargestComparedFloats = 4096;
 
+// Parts of the messages with which CPU kernels refuse values that stop a card too.
+constexpr std::array kValueErrors = {"out of bounds", "out of range", "should be between 0 and 1",
+                                     "probability tensor contains",
+                                     "invalid multinomial distribution"};
+
 bool IsFloat(const at::Tensor& tensor) { return tensor.is_floating_point() || tensor.is_complex(); }
 
 // Of everything the call reads. Absent inputs that are cheap to guess count as guessed.
@@ -102,9 +107,22 @@ bool Compute(const Call& call, Knowledge knowledge) {
   return true;
 }
 
-bool IsIndexError(const c10::Error& error) {
+// Whether the CPU kernel refused the values themselves, as a card's would. Any other failure may be
+// the host's own limit, such as a dtype that it has no kernel for.
+bool IsAboutValues(const c10::Error& error) {
   const absl::string_view message = error.what_without_backtrace();
-  return absl::StrContains(message, "out of bounds") || absl::StrContains(message, "out of range");
+  const auto says = [message](const char* text) { return absl::StrContains(message, text); };
+  return dynamic_cast<const c10::IndexError*>(&error) != nullptr ||
+         dynamic_cast<const c10::LinAlgError*>(&error) != nullptr ||
+         std::ranges::any_of(kValueErrors, says);
+}
+
+void NoteHostFailure(const Operator& op, const c10::Error& error) {
+  const absl::string_view message = error.what_without_backtrace();
+  GetSimulator().AddNote("host_computation_failed", Severity::kCaveat,
+                         c10::str("The host could not compute ", op.name,
+                                  " from known values, so its result is unknown (",
+                                  std::string(message.substr(0, message.find('\n'))), ")."));
 }
 
 // The table is absent, but a token id beyond it stops a real card all the same.
@@ -168,8 +186,11 @@ void SetOutputValues(const Call& call) {
     try {
       if (Compute(call, knowledge)) return;
     } catch (const c10::Error& error) {
-      // Anything else is the host's own limit, such as a dtype it has no kernel for, or a guess's.
-      if (knowledge == Knowledge::kExact && IsIndexError(error)) throw;
+      // A guess may be what the kernel refused.
+      if (knowledge == Knowledge::kExact) {
+        if (IsAboutValues(error)) throw;
+        NoteHostFailure(op, error);
+      }
     }
   }
   if (op.guess != GuessRule::kNone && GuessOutputs(call)) return;

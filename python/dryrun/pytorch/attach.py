@@ -39,6 +39,7 @@ def attach(run: Run, outermost: bool) -> None:
     native.module.set_device_counts(*_device_counts(device_type))
     native.module.reset_thread()
     if outermost:
+        native.module.restart_weight_count()
         # On the caller's thread, backward has a Python stack to be attributed to.
         run.cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
         hook = torch.nn.modules.module.register_module_parameter_registration_hook(_tag_parameter)

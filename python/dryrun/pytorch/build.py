@@ -2,7 +2,8 @@
 
 A PyTorch extension works only with the release it was compiled for, and an isolated wheel build
 cannot know which that will be. The cache key covers PyTorch, Python and our sources, so any
-mismatch ends in a rebuild. `python -m dryrun.pytorch.build` does the work ahead of time.
+mismatch ends in a rebuild, and so does a damaged file. `python -m dryrun.pytorch.build` does the
+work ahead of time.
 """
 
 import hashlib
@@ -17,13 +18,13 @@ from pathlib import Path
 from types import ModuleType
 
 import filelock
-import platformdirs
 import torch
 
-from dryrun import _core
+from dryrun import _core, cache
 from dryrun.errors import SetupError
+from dryrun.pytorch import compat
 
-_OLDEST_TORCH = "2.11"
+_SEAL_BYTES = hashlib.sha256().digest_size
 _NATIVE = Path(_core.__file__).parent / "_native"
 _SOURCES = _NATIVE / "src"
 _BINDINGS = _SOURCES / "bindings/torch"
@@ -46,6 +47,7 @@ def compiler_flags() -> list[str]:
         "-fvisibility-inlines-hidden",
         "-DAT_PER_OPERATOR_HEADERS",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *compat.pybind11_flags(),
         f"-I{_SOURCES}",
         f"-isystem{_TORCH / 'include'}",
         f"-isystem{_TORCH / 'include/torch/csrc/api/include'}",
@@ -62,20 +64,35 @@ def load() -> ModuleType:
 
 
 def build() -> Path:
-    if torch.__version__ < _OLDEST_TORCH:
-        raise SetupError(f"PyTorch {_OLDEST_TORCH} or later is needed, not {torch.__version__}")
-    cache = Path(os.environ.get("DRYRUN_CACHE_DIR") or platformdirs.user_cache_dir("npu-dryrun"))
-    library = cache / f"device-torch{torch.__version__}-{_fingerprint()}.so"
-    if library.exists():
+    if compat.RELEASE < compat.OLDEST:
+        oldest = ".".join(map(str, compat.OLDEST))
+        raise SetupError(f"PyTorch {oldest} or later is needed, not {torch.__version__}")
+    folder = cache.folder()
+    library = folder / f"device-torch{torch.__version__}-{_fingerprint()}.so"
+    if _is_whole(library):
         return library
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(cache / "build.lock"):
-            if not library.exists():
-                _compile(cache / "build", library)
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / "build.lock"):
+            if not _is_whole(library):
+                _compile(folder / "build", library)
     except OSError as error:
-        raise SetupError(f"cannot build in {cache} ({error}); set DRYRUN_CACHE_DIR") from error
+        raise SetupError(f"cannot build in {folder} ({error}); set DRYRUN_CACHE_DIR") from error
     return library
+
+
+def _seal(library: Path) -> None:
+    """Appends a checksum, which the loader ignores. Loading a damaged library would crash."""
+    with library.open("r+b") as file:
+        file.write(hashlib.sha256(file.read()).digest())
+
+
+def _is_whole(library: Path) -> bool:
+    try:
+        content = library.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_SEAL_BYTES]).digest() == content[-_SEAL_BYTES:]
 
 
 def _fingerprint() -> str:
@@ -103,7 +120,8 @@ def _compile(folder: Path, library: Path) -> None:
         "this takes about a minute, once",
         file=sys.stderr,
     )
-    folder.mkdir(exist_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
     for part, patterns in enumerate(_UNITS):
         (folder / f"part{part}.cc").write_text(_unit_source(patterns))
     (folder / "build.ninja").write_text(_ninja_file(compiler, len(_UNITS)))
@@ -121,6 +139,7 @@ def _compile(folder: Path, library: Path) -> None:
             f"the virtual device does not compile against PyTorch {torch.__version__}; "
             f"see {folder / 'build.log'}"
         )
+    _seal(folder / "device.so")
     (folder / "device.so").replace(library)
     shutil.rmtree(folder)
 

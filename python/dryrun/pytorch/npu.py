@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from dryrun.pytorch import amp, api, fused, legacy_types, native, options
+from dryrun.pytorch import amp, api, compat, fused, legacy_types, native, options
 
 
 def install() -> None:
@@ -23,6 +23,7 @@ def install() -> None:
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     native.module.install_autocast(amp.OPERATORS_BY_POLICY)
+    compat.add_autograd_fallback()
     fused.install()
 
 

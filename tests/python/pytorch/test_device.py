@@ -31,7 +31,9 @@ def block(size):
 )
 def test_counters_follow_the_allocator(request_bytes, allocated, reserved):
     tensor = torch.empty(request_bytes, dtype=torch.uint8, device="npu")
-    assert torch.npu.memory_allocated() == torch.accelerator.memory_allocated() == allocated
+    assert torch.npu.memory_allocated() == allocated
+    if torch.__version__ >= "2.9":
+        assert torch.accelerator.memory_allocated() == allocated
     assert torch.npu.memory_reserved() == reserved
     assert torch.npu.memory_stats()["requested_bytes.all.current"] == request_bytes
     del tensor

@@ -52,8 +52,8 @@ _raw_allocations: dict[int, torch.Tensor] = {}
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
-    stats = torch._C._accelerator_getDeviceStats(index_of(device))
-    return {"num_oom_rejections": 0, **stats}
+    stats: dict[str, Any] = native.module.memory_stats(index_of(device))
+    return stats
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:
@@ -95,22 +95,22 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_peak_memory_stats(index_of(device))
+    native.module.reset_peak_stats(index_of(device))
 
 
 reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_accumulated_memory_stats(index_of(device))
+    native.module.reset_accumulated_stats(index_of(device))
 
 
 def empty_cache() -> None:
-    torch.accelerator.empty_cache()
+    native.module.empty_cache()
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
-    free, total = torch.accelerator.get_memory_info(index_of(device))
+    free, total = native.module.memory_info(index_of(device))
     return free, total
 
 

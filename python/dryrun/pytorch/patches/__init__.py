@@ -1,6 +1,7 @@
 """Changes to PyTorch's own Python. Importing this imports PyTorch and loads the device."""
 
 from dryrun import patching
+from dryrun.pytorch import compat
 from dryrun.pytorch.patches import (
     checkpoints,
     compiler,
@@ -22,3 +23,5 @@ def apply(run: Run, outermost: bool) -> None:
         patching.apply(run, [patch for module in _ALWAYS for patch in module.PATCHES])
     if transfer.is_wanted(run):
         transfer.apply(run)
+    # Last, because Dynamo keeps references to what the patches replace.
+    compat.prepare_meta_kernels()

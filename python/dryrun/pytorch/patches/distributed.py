@@ -1,13 +1,14 @@
 """Gives torch.distributed virtual backends, and a rendezvous that waits for no absent rank."""
 
+import contextvars
 import copy
 import datetime
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-import torch
 import torch.distributed as dist
 
 from dryrun import _core, runs
@@ -24,7 +25,7 @@ from dryrun.patching import (
     Wrap,
     Wrapper,
 )
-from dryrun.pytorch import native
+from dryrun.pytorch import compat, native
 from dryrun.pytorch.patches import transfer
 
 _OBJECT_COLLECTIVES = """all_gather_object broadcast_object_list gather_object recv_object_list
@@ -35,6 +36,10 @@ _STORE_TIMEOUT = datetime.timedelta(seconds=60)
 _AGREEMENT_CHECKS = (
     "torch.distributed.fsdp._exec_order_utils:_ExecOrderData._check_order",
     "torch.distributed.utils:_verify_param_shape_across_processes",
+)
+# The program's description of the group that is being made.
+_description: contextvars.ContextVar[str | None] = contextvars.ContextVar(
+    "description", default=None
 )
 
 # Object collectives and DDP read sizes and pickles that the program cannot choose.
@@ -47,8 +52,12 @@ def _register_backends(run: runs.Run, backend: Any) -> None:
     native.module.install_reducer_timer()
     if runs.on_npu(run):
         backend.register_backend("hccl", _creator("hccl"), extended_api=True, devices=["npu"])
-    for name in ("gloo",) if runs.on_npu(run) else ("gloo", "nccl"):
-        _replace_backend(name)
+    if compat.BUILTIN_BACKENDS_ARE_PLUGINS:
+        for name in ("gloo",) if runs.on_npu(run) else ("gloo", "nccl"):
+            _replace_backend(name)
+    else:
+        # split_group reads a parent's options, and with none it asks the backend itself.
+        native.module.ProcessGroup.options = None
     run.cleanup.callback(_destroy_groups)
 
 
@@ -81,7 +90,7 @@ def _creator(backend: str) -> Wrapper:
 
         key = f"{backend}/world" if is_world else f"{backend}/{given.group_id}/{ranks[0]}"
         run.cluster.groups_made[key] += 1
-        described = getattr(given, "group_desc", "undefined")
+        described = _description.get() or "undefined"
         name = "world" if is_world else given.group_id if described == "undefined" else described
         return make(Group(f"{key}/{run.cluster.groups_made[key]}", name, backend, ranks))
 
@@ -118,11 +127,25 @@ def _make_group(
                 "Distributed package doesn't have NCCL built in: use hccl, or --transfer"
             )
         backend = backend.replace("nccl", "hccl").replace("cuda:", "npu:")
-    if not hasattr(dist.Backend, "_ensure_backend_registered") and (
-        "gloo" in backend or run.profile.device_type == "cuda"
-    ):
-        raise SetupError(f"PyTorch {torch.__version__} does not let gloo or nccl be simulated")
-    return original(size, rank, ranks, backend, *args, **kwargs)
+    return _with_virtual_backends(original, size, rank, ranks, backend, *args, **kwargs)
+
+
+def _with_virtual_backends(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    _description.set(call.arguments.get("group_desc"))
+    if runs.on_cuda(runs.current()):
+        # NCCL's own options change nothing here, and would refuse a virtual group as a parent.
+        for name in call.arguments.keys() & {"backend_options", "pg_options"}:
+            call.arguments[name] = None
+    with compat.builtin_backends(native.module.ProcessGroup, _creator, call.arguments):
+        return original(*call.args, **call.kwargs)
+
+
+def _name_missing_nccl(run: runs.Run, c10d: Any) -> None:
+    """Once NCCL is said to be available, c10d tests for its class, which a CPU build lacks."""
+    if not hasattr(c10d, "ProcessGroupNCCL"):
+        c10d.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {})
+        run.cleanup.callback(delattr, c10d, "ProcessGroupNCCL")
 
 
 def _rendezvous(
@@ -202,6 +225,8 @@ PATCHES = [
     ),
     Replace(ACCURACY, f"{_C10D}:_NCCL_AVAILABLE", True, when=runs.on_cuda),
     Wrap(ACCURACY, f"{_C10D}:_new_process_group_helper", _make_group, copies=False),
+    Wrap(ACCURACY, f"{_C10D}:split_group", _with_virtual_backends, releases="<2.9"),
+    Hook(ACCURACY, _C10D, _name_missing_nccl),
     Wrap(ACCURACY, f"{_C10D}:_store_based_barrier", _wait_in_store, copies=False),
     # TORCH_DISTRIBUTED_DEBUG=DETAIL would check collectives over a real gloo group.
     Replace(ACCURACY, f"{_C10D}:_create_process_group_wrapper", lambda wrapped_pg, **_: wrapped_pg),
