@@ -60,6 +60,7 @@ absl::Status Simulator::EnsureDevice(int index) {
 }
 
 absl::StatusOr<Allocation*> Simulator::Allocate(Bytes size, const Context& context) {
+  if (const auto observe = allocation_observer_.load(std::memory_order_relaxed)) observe();
   const std::scoped_lock lock(mutex_);
   DRYRUN_RETURN_IF_ERROR(EnsureDevice(context.device));
   return devices_[context.device]->Allocate(size, context);

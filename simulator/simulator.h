@@ -78,6 +78,8 @@ class Simulator {
   // ResourceExhausted is the card's out-of-memory error. Requires size > 0.
   absl::StatusOr<Allocation*> Allocate(Bytes size, const Context& context);
   void Free(Allocation* allocation);
+  // `observer` is called, with no lock held, before each allocation.
+  void set_allocation_observer(void (*observer)()) { allocation_observer_ = observer; }
   // Says what an allocation is, and whose, where its lifetime would mislead.
   void Tag(Allocation* allocation, Category category, ScopeId scope = ScopeId::kNone);
 
@@ -162,6 +164,7 @@ class Simulator {
   const Card card_;
   HostReadLog host_reads_;
   std::atomic<Phase> phase_ = Phase::kSetup;
+  std::atomic<void (*)()> allocation_observer_ = nullptr;
   std::atomic<bool> jit_compile_;
   std::atomic<bool> internal_formats_;
 

@@ -1,50 +1,148 @@
 #include "bindings/python/last_words.h"
 
+#include <semaphore.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
+#include <ctime>
 #include <fstream>
+#include <thread>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "simulator/session.h"
+#include "absl/strings/str_format.h"
 #include "tracing/report.h"
 
 namespace dryrun::python {
 namespace {
 
-pid_t reporting_process = 0;
-const std::string* report_path = nullptr;
+constexpr int kSecondsToReport = 10;
+constexpr int kFirstProgressSeconds = 5;
+constexpr int kLongestProgressSeconds = 30;
+constexpr size_t kSignalStackBytes = size_t{1} << 20;
+
+struct Testament {
+  std::shared_ptr<Simulator> simulator;
+  std::string stem;
+  // A child that native code forked has no testament of its own.
+  pid_t process = getpid();
+  time_t started = std::time(nullptr);
+  std::atomic<bool> used = false;
+  // Posted by a signal's handler, for the watcher.
+  sem_t asked_to_stop{};
+  std::atomic<int> stop_signal = 0;
+};
+
+// Never freed: exit handlers and signals use it to the last.
+Testament* testament = nullptr;
+
+bool IsOwn() { return testament->process == getpid(); }
+
+void Leave(const char* ending, const std::string& content) {
+  std::ofstream(testament->stem + ending, std::ios::binary) << content;
+}
+
+void DieOf(int signal) {
+  std::signal(signal, SIG_DFL);
+  kill(getpid(), signal);
+}
+
+void Handle(int signal, void (*handler)(int), unsigned flags) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = static_cast<int>(flags);
+  sigaction(signal, &action, nullptr);
+}
 
 // Not async-signal-safe, and so a best effort: a second crash or the alarm ends the process.
-void OnFatalSignal(int signal) {
-  const std::shared_ptr<Simulator> simulator = CurrentSimulator();
-  if (getpid() != reporting_process || simulator == nullptr) {
-    std::raise(signal);
+void OnCrash(int signal) {
+  if (IsOwn()) {
+    std::signal(SIGALRM, SIG_DFL);
+    alarm(kSecondsToReport);
+    const std::string error =
+        absl::StrCat(strsignal(signal), " in native code",
+                     signal == SIGSEGV ? ", which may have read a virtual tensor's data" : "");
+    Leave(".last", testament->simulator->MakeReport(Outcome::kFailed, error).SerializeAsString());
+  }
+  DieOf(signal);
+}
+
+// The interrupted thread may hold any lock, so the watcher makes the report.
+void OnStop(int signal) {
+  if (!IsOwn() || !testament->used) {
+    DieOf(signal);
     return;
   }
-  std::signal(SIGALRM, SIG_DFL);
-  alarm(10);
-  const Report report = simulator->MakeReport(
-      Outcome::kFailed,
-      absl::StrCat(strsignal(signal), " in native code",
-                   signal == SIGSEGV ? ", which may have read a virtual tensor's data" : ""));
-  WriteToStandardError(RenderText(report));
-  if (!report_path->empty()) std::ofstream(*report_path) << RenderJson(report);
-  _exit(ExitStatus(report));
+  testament->stop_signal = signal;
+  sem_post(&testament->asked_to_stop);
+}
+
+void PrintProgress() {
+  const Simulator::Progress progress = testament->simulator->progress();
+  WriteToStandardError(absl::StrFormat("dryrun: %d s, %d steps, %d operators, peak %s reserved\n",
+                                       std::time(nullptr) - testament->started, progress.steps,
+                                       progress.launches, FormatBytes(progress.peak_reserved)));
+}
+
+// Needs no interpreter, whose lock a hung program may hold.
+void Watch() {
+  int interval = kFirstProgressSeconds;
+  timespec deadline{.tv_sec = std::time(nullptr) + interval};
+  while (sem_timedwait(&testament->asked_to_stop, &deadline) != 0) {
+    if (errno == EINTR) continue;
+    PrintProgress();
+    interval = std::min(2 * interval, kLongestProgressSeconds);
+    deadline.tv_sec = std::time(nullptr) + interval;
+  }
+  const int signal = testament->stop_signal;
+  const bool collected = signal == CollectSignal();
+  const Report report = testament->simulator->MakeReport(
+      Outcome::kInterrupted,
+      collected ? "it was stopped" : absl::StrCat("it got the signal ", strsignal(signal)));
+  Leave(".last", report.SerializeAsString());
+  DieOf(collected ? SIGKILL : signal);
+}
+
+void OnAllocation() {
+  if (testament->used.load(std::memory_order_relaxed) || testament->used.exchange(true)) return;
+  if (!IsOwn()) return;
+  Leave(".used", "");
+  std::thread(Watch).detach();
+  Handle(CollectSignal(), OnStop, SA_RESTART);
+  for (const int signal : {SIGTERM, SIGHUP}) {
+    struct sigaction before{};
+    sigaction(signal, nullptr, &before);
+    if (before.sa_handler == SIG_DFL) Handle(signal, OnStop, SA_RESTART);
+  }
+}
+
+void OnExit(int status, void* /*argument*/) {
+  if (IsOwn()) Leave(".status", absl::StrCat(status));
 }
 
 }  // namespace
 
-void ReportOnCrash(const std::string& json_path) {
-  reporting_process = getpid();
-  delete report_path;
-  report_path = new std::string(json_path);
-  struct sigaction action{};
-  action.sa_handler = OnFatalSignal;
-  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_NODEFER);
+int CollectSignal() { return SIGRTMAX - 2; }
+
+void KeepLastWords(std::shared_ptr<Simulator> simulator, const std::string& stem) {
+  const bool is_forked = testament != nullptr;
+  testament = new Testament{.simulator = std::move(simulator), .stem = stem};
+  sem_init(&testament->asked_to_stop, 0, 0);
+  testament->simulator->set_allocation_observer(OnAllocation);
+  if (is_forked) return;
+  on_exit(OnExit, nullptr);
+  // A handler needs a stack of its own to report that the program's has overflowed.
+  static auto* const room = new std::vector<char>(kSignalStackBytes);
+  const stack_t stack{.ss_sp = room->data(), .ss_size = room->size()};
+  sigaltstack(&stack, nullptr);
   for (const int signal : {SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL}) {
-    sigaction(signal, &action, nullptr);
+    Handle(signal, OnCrash, SA_RESETHAND | SA_NODEFER | SA_ONSTACK);
   }
 }
 

@@ -206,7 +206,8 @@ void BindSimulator(py::module_& module) {
   BindAllocatorControls(simulator);
   module.def("attach", Attach);
   module.def("detach", Detach);
-  module.def("report_on_crash", ReportOnCrash);
+  module.def("keep_last_words", KeepLastWords);
+  module.attr("COLLECT_SIGNAL") = CollectSignal();
 }
 
 void BindMessages(py::module_& module) {

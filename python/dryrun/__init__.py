@@ -35,6 +35,8 @@ __all__ = [
 ]
 
 LEVEL_VARIABLE = "MS_SIMULATION_LEVEL"
+# Names the folder of the job that this process belongs to.
+JOB_VARIABLE = "DRYRUN_JOB"
 # MindSpore runs these levels on a real card.
 REAL_CARD_LEVELS = ("2", "3")
 
@@ -91,11 +93,21 @@ def __getattr__(name: str) -> Any:
     return getattr(migration, name)
 
 
+def _is_command() -> bool:
+    """The command starts its own runs, with the options it was given."""
+    is_module = sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv) :][0] == "dryrun"
+    return is_module or sys.argv[0].endswith(f"{os.sep}dryrun")
+
+
 def _attach_if_asked() -> None:
     level = os.environ.get(LEVEL_VARIABLE)
-    # The command starts its own run, with the options it was given.
-    is_command = sys.orig_argv[1:3] == ["-m", "dryrun"] or sys.argv[0].endswith(f"{os.sep}dryrun")
-    if level and level not in REAL_CARD_LEVELS and not is_command:
+    if _is_command():
+        return
+    if os.environ.get(JOB_VARIABLE):
+        from dryrun.job import process
+
+        process.attach()
+    elif level and level not in REAL_CARD_LEVELS:
         from dryrun import session
 
         session.run_until_exit(level=0 if level == "0" else 1)

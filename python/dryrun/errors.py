@@ -9,5 +9,5 @@ class RunAborted(BaseException):
     """A SetupError from inside the program, which must not catch it with `except Exception`."""
 
 
-class StepLimitReached(BaseException):
-    """Ends the program after --steps. Like SystemExit, it passes `except Exception`."""
+class StepLimitReached(SystemExit):
+    """Ends the program after --steps, with no traceback and with status 0."""

@@ -39,7 +39,8 @@ class Options:
 class Run:
     """`report` is the protobuf report: live while the run lasts, and fixed once it has ended."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, job_folder: Path | None = None) -> None:
+        """The processes of a job share its folder as their scratch."""
         if options.oom not in ("report", "raise"):
             raise ValueError(f"oom must be 'report' or 'raise', not {options.oom!r}")
         budget = options.budget
@@ -70,6 +71,11 @@ class Run:
         self.cleanup = contextlib.ExitStack()
         # Stops a program that must not go on, with the reason.
         self.abort: Callable[[str], None] = _raise_aborted
+        # Called just before --steps ends the program.
+        self.on_step_limit: Callable[[], None] = lambda: None
+        # The first ending of a thread, or interrupt, that the program may have outlived.
+        self.failure: tuple[int, str] | None = None
+        self._job_folder = job_folder
         self._process = os.getpid()
         self._final_report: bytes | None = None
 
@@ -80,17 +86,19 @@ class Run:
     @functools.cached_property
     def scratch(self) -> Path:
         """A folder that goes away with the run."""
-        return Path(tempfile.mkdtemp(prefix="dryrun-")).resolve()
+        return self._job_folder or Path(tempfile.mkdtemp(prefix="dryrun-")).resolve()
 
     def begin(self) -> bool:
         """Makes this the run in force. Returns whether it is inside no other."""
         self._process = os.getpid()
-        self.cleanup.callback(_core.detach, _core.attach(self.simulator))
         _runs.append(self)
         self.cleanup.callback(_runs.remove, self)
-        # Ranks share their supervisor's folder, and so see each other's diverted files.
-        if not self.cluster.is_supervised:
+        if self._job_folder is None:
+            self.cleanup.callback(_core.detach, _core.attach(self.simulator))
             self.cleanup.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+        else:
+            # Makes it current in silence. Most Python processes of a job never load a framework.
+            _core.detach(self.simulator)
         return len(_runs) == 1
 
     def finish(self, error: BaseException | None = None) -> bytes:
@@ -107,9 +115,24 @@ class Run:
         return self._final_report
 
     def _make_report(self, error: BaseException | None) -> bytes:
+        return self.cluster.describe(self.own_report(*self.ending(error)))
+
+    def own_report(self, outcome: int, error: str) -> bytes:
+        """Of this process alone, without its place in a cluster."""
         for wait in self.before_report:
             wait()
-        return self.cluster.describe(self.simulator.report(*_outcome(error, self)))
+        return self.simulator.report(outcome, error)
+
+    def fail(self, error: BaseException, where: str = "") -> None:
+        """Keeps the run from counting as finished, even if the program carries on."""
+        outcome, summary = _outcome(error, self)
+        if self.failure is None and outcome >= messages.Report.INTERRUPTED:
+            self.failure = outcome, where + summary
+
+    def ending(self, error: BaseException | None) -> tuple[int, str]:
+        """The report's outcome and error, if the program ends with `error`."""
+        own = _outcome(error, self)
+        return self.failure if self.failure and self.failure[0] >= own[0] else own
 
     @property
     def in_own_process(self) -> bool:
@@ -172,19 +195,21 @@ def printable(text: str) -> str:
 
 
 def _outcome(error: BaseException | None, run: Run) -> tuple[int, str]:
-    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-        return messages.Report.FINISHED, ""
     if isinstance(error, StepLimitReached):
         return messages.Report.STOPPED_AT_STEP_LIMIT, ""
+    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+        return messages.Report.FINISHED, ""
     if isinstance(error, KeyboardInterrupt):
         return messages.Report.INTERRUPTED, "it was interrupted"
     summary = printable(f"{type(error).__name__}: {error}".partition("\n")[0])
     torch = sys.modules.get("torch")
     cause: BaseException | None = error
-    while cause is not None:
+    seen = set()
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
         if torch is not None and isinstance(cause, torch.OutOfMemoryError):
             return messages.Report.DIED_OF_OUT_OF_MEMORY, summary
         if any(test(cause) for test in run.out_of_memory_tests):
             return messages.Report.DIED_OF_OUT_OF_MEMORY, summary
-        cause = cause.__cause__
+        cause = cause.__cause__ or cause.__context__
     return messages.Report.FAILED, summary

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from dryrun import LEVEL_VARIABLE, _core, files, integrations, patching
+from dryrun.cluster.membership import torchrun_variables
 from dryrun.errors import RunAborted, SetupError, StepLimitReached
 from dryrun.mindspore import attach as mindspore
 from dryrun.pytorch import shimming
@@ -52,9 +53,10 @@ def start(run: Run) -> None:
 
 
 def _set_variables(run: Run) -> None:
-    if run.options.cards is not None:
+    if run.options.cards is not None and not run.cluster.is_supervised:
         per_node = max(run.profile.interconnect.cards_per_node, 1)
-        for name, value in run.cluster.variables(per_node).items():
+        variables = torchrun_variables(run.cluster.peers.rank, run.cluster.cards, per_node)
+        for name, value in variables.items():
             run.set_variable(name, value)
     run.set_variable(LEVEL_VARIABLE, str(run.options.level))
     device = Path(run.options.device)

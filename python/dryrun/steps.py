@@ -25,4 +25,5 @@ def count_step(optimizer: object) -> None:
 
 def _stop_if_done(run: runs.Run, steps: int) -> None:
     if run.options.steps is not None and steps >= run.options.steps:
+        run.on_step_limit()
         raise StepLimitReached

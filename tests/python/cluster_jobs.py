@@ -12,11 +12,13 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import dryrun
 from dryrun import _core, messages, session
-from dryrun.job import runner
+from dryrun.job import supervisor
+from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
 
 PRELUDE = """
@@ -45,12 +47,24 @@ class Job:
 
 
 def run_job(folder, source, *arguments, prelude=PRELUDE, snapshot=None, **options):
-    """`options` are those of `dryrun run`, with at least two cards."""
+    """`options` are those of `dryrun run`."""
     (folder / "job.py").write_text(prelude + textwrap.dedent(source))
     print(json.dumps([str(folder), arguments, snapshot, options]), file=_server().stdin, flush=True)
     status = int(_server().stdout.readline())
     report = messages.Report.FromString((folder / "report").read_bytes())
     return Job(status, report, (folder / "stdout").read_text(), (folder / "stderr").read_text())
+
+
+def is_running(process):
+    status = Path(f"/proc/{process}/stat")
+    return status.exists() and status.read_text().rpartition(") ")[2][0] != "Z"
+
+
+def ends_soon(process):
+    deadline = time.monotonic() + 20
+    while is_running(process) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not is_running(process)
 
 
 def traffic(rank):
@@ -69,12 +83,6 @@ def _server():
     return server
 
 
-class _Saved(Outputs):
-    def deliver(self, report):
-        Path("report").write_bytes(report)
-        return _core.exit_status(report)
-
-
 def _serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -88,10 +96,15 @@ def _serve():
         for number, name in ((1, "stdout"), (2, "stderr")):
             with Path(name).open("w") as file:
                 os.dup2(file.fileno(), number)
-        program = runner.Program("job.py", False, arguments)
-        run = session.Run(session.Options(**options))
-        outputs = _Saved(snapshot=snapshot and Path(snapshot))
-        print(runner.execute(program, run, outputs), file=replies, flush=True)
+        job = supervisor.Job(
+            Program.python("job.py", *arguments),
+            session.Options(**options),
+            Outputs(snapshot=snapshot and Path(snapshot).absolute()),
+            shares_imports=True,
+        )
+        report = supervisor.run(job).report
+        Path("report").write_bytes(report)
+        print(_core.exit_status(report), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,30 @@
-"""How a rank reaches the others: through the supervisor, through a real store, or not at all."""
+"""How a rank reaches the others: through its launcher, through a real store, or not at all."""
 
+import contextlib
 import itertools
 import os
 import pickle
-import signal
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
 from typing import Any
 
+from dryrun import _core
 from dryrun.cluster.meeting_point import Answer, Post, check_agreement
 
 _POSTS_PER_MESSAGE = 256
+
+
+@contextlib.contextmanager
+def short_address(socket: Path) -> Iterator[str]:
+    """A socket's address has room for only about a hundred bytes of its path."""
+    folder = os.open(socket.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{socket.name}"
+    finally:
+        os.close(folder)
 
 
 class Peers:
@@ -38,25 +50,26 @@ class Peers:
 class SupervisedPeers(Peers):
     """Thread-safe: backward and checkpoint threads communicate too."""
 
-    def __init__(self, rank: int, simulated: Sequence[int], connection: Connection) -> None:
+    def __init__(self, rank: int, simulated: Sequence[int], launcher: Path) -> None:
         super().__init__(rank)
         self.simulated = simulated
-        self._connection = connection
+        self._launcher = launcher
+        self._connection: Connection | None = None
+        self._process = 0
         self._sending = threading.Lock()
         self._unsent: list[tuple[object, ...]] = []
         self._numbers = itertools.count()
         self._replies: dict[int, Future[Any]] = {}
-        threading.Thread(target=self._listen, name="dryrun-peers", daemon=True).start()
 
     def define_group(self, name: Hashable, ranks: Sequence[int]) -> None:
-        self.tell("define_group", name, ranks)
+        self._tell("define_group", None, name, ranks)
 
     def invite(self, ranks: Sequence[int], *, for_values: bool, is_pipeline: bool = False) -> None:
         self.simulated = self._ask("invite", ranks, for_values, is_pipeline)
 
     def post(self, post: Post, will_fetch: bool) -> None:
         with self._sending:
-            self._unsent.append(("post", post, will_fetch))
+            self._unsent.append(("post", None, post, will_fetch))
             # While this rank is alone nobody waits for these, and only it can bring another in.
             if len(self.simulated) > 1 or len(self._unsent) >= _POSTS_PER_MESSAGE:
                 self._flush()
@@ -70,39 +83,46 @@ class SupervisedPeers(Peers):
         answer: Answer = self._ask("fetch", post._replace(values=None), blocks_rank)
         return answer
 
-    def tell(self, *message: object) -> None:
+    def _tell(self, *message: object) -> None:
         with self._sending:
             self._unsent.append(message)
             self._flush()
 
     def _flush(self) -> None:
         batch, self._unsent = self._unsent, []
-        self._connection.send(batch)
+        # Most processes that a rank starts never communicate, and a fork has no listener.
+        if self._connection is None or self._process != os.getpid():
+            with short_address(self._launcher) as address:
+                self._connection, self._process = Client(address, "AF_UNIX"), os.getpid()
+            threading.Thread(
+                target=self._listen, args=[self._connection], name="dryrun-peers", daemon=True
+            ).start()
+        self._connection.send((self.rank, batch))
 
     def _ask(self, request: str, *arguments: object) -> Any:
         number = next(self._numbers)
         reply = self._replies[number] = Future()
-        self.tell(request, number, *arguments)
+        self._tell(request, number, *arguments)
         return reply.result()
 
-    def _listen(self) -> None:
+    def _listen(self, connection: Connection) -> None:
         try:
             while True:
-                number, result = self._connection.recv()
+                number, result = connection.recv()
                 reply = self._replies.pop(number)
                 failed = isinstance(result, BaseException)
                 reply.set_exception(result) if failed else reply.set_result(result)
         except (EOFError, OSError):
-            # The supervisor was killed. This process leads its own group.
-            os.killpg(os.getpid(), signal.SIGKILL)
+            # The launcher has gone, and nobody will answer.
+            os.kill(os.getpid(), _core.COLLECT_SIGNAL)
 
 
 class StorePeers(Peers):
-    """Every rank is a process that someone else started, as torchrun does."""
+    """The ranks are processes that someone else started."""
 
-    def __init__(self, rank: int, cards: int, store: Any) -> None:
+    def __init__(self, rank: int, present: Sequence[int], store: Any) -> None:
         super().__init__(rank)
-        self.simulated = range(cards)
+        self.simulated = present
         self._store = store
         self._groups: dict[Hashable, Sequence[int]] = {}
 
@@ -114,7 +134,8 @@ class StorePeers(Peers):
         self._store.set(f"dryrun/{post.key}/{self.rank}", message)
 
     def fetch(self, post: Post) -> Answer:
-        senders: Sequence[Any] = self._groups.get(post.senders, [post.senders])
+        members: Sequence[Any] = self._groups.get(post.senders, [post.senders])
+        senders = [member for member in members if member in self.simulated]
         keys = [f"dryrun/{post.key}/{sender}" for sender in senders]
         values = {}
         for sender, key in zip(senders, keys, strict=True):

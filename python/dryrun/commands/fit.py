@@ -8,7 +8,8 @@ import click
 
 from dryrun import _core, session
 from dryrun.errors import SetupError
-from dryrun.job import runner
+from dryrun.job import environment
+from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
 from dryrun.search import limit, table
 
@@ -18,7 +19,7 @@ _OWN_OPTIONS = [
         ["--vary"],
         required=True,
         metavar="NAME=LOW..HIGH",
-        help="Each value replaces {NAME} in ARGS. The name `cards` also sets --cards.",
+        help="Each value replaces {NAME} in ARGS and variables. The name `cards` sets --cards.",
     ),
     click.Option(
         ["--device", "devices"],
@@ -74,18 +75,21 @@ def _fit(
     **options: Any,
 ) -> int:
     name, values = _parse_range(vary)
-    program = runner.Program.find(module, arguments)
-    if name != limit.CARDS and not any(f"{{{name}}}" in each for each in program.arguments):
-        raise SetupError(f"put {{{name}}} among the program's arguments, where the value goes")
+    program = Program.find(module, arguments)
+    if name != limit.CARDS and not program.mentions(f"{{{name}}}"):
+        raise SetupError(
+            f"put {{{name}}} in the program's arguments or variables, where the value goes"
+        )
     if name == limit.CARDS and options["cards"] is not None:
         raise SetupError("--cards cannot be both given and varied")
     paths: list[Path | None] = [
         options.pop(output) for output in ("json_path", "snapshot", "events", "html", "trace")
     ]
-    outputs = Outputs.checked(*paths, inputs=[program.target, *devices])
-    work = limit.Question(
-        program, session.Options(**options), name, values, share_imports=not fresh
-    )
+    outputs = Outputs.checked(*paths, inputs=[*program.files, *devices])
+    # Libraries may read a variable as they load, and forks need the library that keeps them in.
+    shares = not (fresh or program.with_value(f"{{{name}}}", "").variables)
+    shares &= bool(program.python_arguments) and environment.is_preloaded()
+    work = limit.Question(program, session.Options(**options), name, values, share_imports=shares)
     answers = limit.search(work, devices, outputs)
     status = limit.exit_status(answers)
     shown = answers[0].output if status == 1 else _core.render_text(answers[0].report).rstrip()

@@ -9,7 +9,7 @@ import click
 
 from dryrun import messages, session
 from dryrun.errors import SetupError
-from dryrun.job import runner
+from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
 from dryrun.search import limit, table
 
@@ -86,7 +86,7 @@ def plan(
     inputs = [recipe["model"], str(Path(recipe["model"], "config.json")), *devices]
     outputs = Outputs.checked(json_path, None, None, html, inputs=inputs)
     most = 1 if recipe["sharding"] == "none" else max_cards
-    program = runner.Program(_PROGRAM, True, [json.dumps(recipe)])
+    program = Program.python("-m", _PROGRAM, json.dumps(recipe))
     counts = [1 << power for power in range(most.bit_length())]
     answers = limit.search(
         limit.Question(program, session.Options(), limit.CARDS, counts), devices, outputs

@@ -15,7 +15,7 @@ from dryrun.runs import Run
 
 ENTRY_POINT = "dryrun.integrations"
 _AT_START = """accelerate data_formats datasets diffusers hub_changes huggingface_hub lightning
-    model_loading modelscope peft safetensors tokenizers trackers transformers"""
+    model_loading modelscope peft safetensors tokenizers threads trackers transformers"""
 _OVER_PYTORCH = "deepspeed.engine"
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -39,8 +38,6 @@ class Outputs:
     events: Path | None = None
     html: Path | None = None
     trace: Path | None = None
-    # Leaves the history in the report, for a page that another process writes.
-    history: bool = False
 
     @classmethod
     def checked(cls, *paths: Path | None, inputs: Sequence[str]) -> "Outputs":
@@ -49,42 +46,40 @@ class Outputs:
             check_writable(path, inputs)
         if len({path.resolve() for path in paths if path}) < sum(map(bool, paths)):
             raise SetupError("two outputs name the same file")
-        # The program may change the working directory.
         names = (field.name for field in dataclasses.fields(cls))
         absolute = {name: path.absolute() for name, path in zip(names, paths, strict=False) if path}
-        return cls(**absolute, history=False)
+        return cls(**absolute)
 
-    def begin(self, simulator: _core.Simulator) -> None:
-        if self.html or self.history:
-            simulator.keep_history()
-        if self.trace:
-            simulator.start_kernel_trace(str(self.trace))
+    def deliver(self, report: bytes, errors: Sequence[str] = ()) -> int:
+        """Returns the exit status. Each output is tried, whatever became of the others.
 
-    def end(self, simulator: _core.Simulator) -> None:
-        try:
-            simulator.stop_kernel_trace()
-        except RuntimeError as error:
-            simulator.add_note(f"Warning: the trace is incomplete: {error}.")
-
-    def deliver(self, report: bytes) -> int:
-        """Returns the exit status."""
-        if not sys.stdout.closed:
-            sys.stdout.flush()
-        # Programs often point sys.stderr at a log of their own.
-        with open(2, "w", encoding="utf-8", closefd=False) as standard_error:
-            standard_error.write(_core.render_text(report))
-        self.write_files(report)
+        Raises SetupError for `errors`, which are those of earlier outputs, and for its own.
+        """
+        with contextlib.suppress(OSError), open(2, "wb", buffering=0, closefd=False) as stream:
+            stream.write(_core.render_text(report).encode())
+        self.write_files(report, errors)
         return _core.exit_status(report)
 
-    def write_files(self, report: bytes) -> None:
-        if self.json is not None:
-            brief = messages.Report.FromString(report)
-            for rank in () if self.history else brief.ranks:
-                rank.ClearField("history")
-            with _writing(self.json):
-                self.json.write_text(_core.render_json(brief.SerializeToString()), encoding="utf-8")
-        if self.html is not None:
-            from dryrun.reports import page
+    def write_files(self, report: bytes, errors: Sequence[str] = ()) -> None:
+        errors = list(errors)
+        for path, render in ((self.json, _render_json), (self.html, _render_page)):
+            try:
+                if path is not None:
+                    path.write_text(render(report), encoding="utf-8")
+            except OSError as error:
+                errors.append(f"cannot write {path}: {error.strerror}")
+        if errors:
+            raise SetupError("; ".join(errors))
 
-            with _writing(self.html):
-                self.html.write_text(page.render(report), encoding="utf-8")
+
+def _render_json(report: bytes) -> str:
+    brief = messages.Report.FromString(report)
+    for rank in brief.ranks:
+        rank.ClearField("history")
+    return _core.render_json(brief.SerializeToString())
+
+
+def _render_page(report: bytes) -> str:
+    from dryrun.reports import page
+
+    return page.render(report)

@@ -13,9 +13,9 @@ from typing import IO, Any
 
 from dryrun import _core, messages, session
 from dryrun.errors import SetupError
-from dryrun.job import runner
+from dryrun.job import forks
+from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
-from dryrun.search import processes
 from dryrun.search.probe import Result, probe
 from dryrun.search.strategy import Measurement, Strategy
 
@@ -26,18 +26,17 @@ _BROKEN = ("SyntaxError", "IndentationError", "ModuleNotFoundError", "ImportErro
 
 @dataclasses.dataclass(frozen=True)
 class Question:
-    # Its arguments have {name} where the value goes.
-    program: runner.Program
+    # Its arguments or variables have {name} where the value goes.
+    program: Program
     options: session.Options
     name: str
     values: Sequence[int]
     share_imports: bool = True
 
-    def at(self, device: str, value: int) -> tuple[runner.Program, session.Options]:
-        arguments = [a.replace(f"{{{self.name}}}", str(value)) for a in self.program.arguments]
+    def at(self, device: str, value: int) -> tuple[Program, session.Options]:
         cards = value if self.name == CARDS else self.options.cards
         return (
-            dataclasses.replace(self.program, arguments=arguments),
+            self.program.with_value(f"{{{self.name}}}", str(value)),
             dataclasses.replace(self.options, device=device, cards=cards),
         )
 
@@ -55,7 +54,7 @@ class Answer:
 def search(question: Question, devices: Sequence[str], outputs: Outputs) -> list[Answer]:
     """`outputs` gets the first card's report, with every card's search."""
     kinds = {device: _check(question, device) for device in devices}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _stop_by_interrupt()
     answers: dict[str, Answer] = {}
     # PyTorch can simulate only one kind of card in a process.
     for kind in dict.fromkeys(kinds.values()):
@@ -82,6 +81,13 @@ def exit_status(answers: Sequence[Answer]) -> int:
     return 3 if messages.Probe.DOES_NOT_FIT in results else 1
 
 
+def _stop_by_interrupt() -> None:
+    """The exception leaves the blocks that end this process's children."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
 def _check(question: Question, device: str) -> str:
     """Returns the kind of card."""
     try:
@@ -95,6 +101,7 @@ def _check(question: Question, device: str) -> str:
 
 def _in_own_process(question: Question, files: dict[str, Outputs]) -> dict[str, Answer]:
     def work(mailbox: IO[bytes]) -> None:
+        _stop_by_interrupt()
         # As torchrun does. OpenMP's threads do not survive a fork, and small values need none.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         result: object
@@ -107,8 +114,8 @@ def _in_own_process(question: Question, files: dict[str, Outputs]) -> dict[str, 
         mailbox.flush()
 
     with tempfile.TemporaryFile() as mailbox:
-        with processes.forked(functools.partial(work, mailbox)) as child:
-            while not child.has_exited():
+        with forks.forked(functools.partial(work, mailbox)) as child:
+            while not forks.has_exited(child):
                 pass
         mailbox.seek(0)
         if not mailbox.peek():
@@ -144,7 +151,7 @@ def _search(question: Question, device: str, outputs: Outputs, earlier: list[Any
         seconds = time.monotonic() - started
         label = f"{question.name}={value}"
         print(f"  {label:<14}{seconds:5.1f} s  {_describe(described)}", file=sys.stderr)
-        if len(results) == 1 and report.error.startswith(_BROKEN):
+        if len(results) == 1 and any(f"{name}:" in report.error for name in _BROKEN):
             break
     if strategy.best is not None:
         record.best_value = strategy.best

@@ -1,6 +1,5 @@
-"""One run of the program, in a process of its own and out of sight."""
+"""One run of the program, as a job of its own and out of sight."""
 
-import atexit
 import contextlib
 import dataclasses
 import gc
@@ -13,12 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dryrun import _core, messages, session
-from dryrun.errors import SetupError
-from dryrun.job import runner
-from dryrun.reports import report_file
+from dryrun import messages, session
+from dryrun.job import forks, supervisor
+from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
-from dryrun.search import imports, processes
+from dryrun.search import imports
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 20.0
 _OUTPUT_KEPT = 4000
@@ -32,58 +30,39 @@ class Result:
 
 
 def probe(
-    program: runner.Program, options: session.Options, outputs: Outputs, share_imports: bool
+    program: Program, options: session.Options, outputs: Outputs, share_imports: bool
 ) -> Result:
     # The child's collector would otherwise walk, and so copy, everything imported so far.
     gc.freeze()
     with tempfile.TemporaryDirectory(prefix="dryrun-probe-") as name:
-        report, output, imported, refusal = (
-            Path(name, file) for file in ("report.json", "output", "imports", "refusal")
-        )
+        output, imported = Path(name, "output"), Path(name, "imports")
         output.touch()
         imported.touch()
 
-        def work() -> None:
-            atexit._clear()
+        def prepare() -> None:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), 1)
             os.dup2(1, 2)
             if share_imports:
                 imports.Witness(imported)
-            try:
-                files = dataclasses.replace(_Unannounced(**vars(outputs)), json=report)
-                runner.execute(program, session.Run(options), files)
-            except SetupError as error:
-                refusal.write_text(str(error))
-            atexit._run_exitfuncs()
 
-        own_package = program.target.partition(".")[0] if program.is_module else None
+        job = supervisor.Job(
+            program, options, outputs, share_imports, keeps_new_files=False, prepare=prepare
+        )
+        flag, module = (*program.python_arguments, "", "")[:2]
+        own_package = module.partition(".")[0] if flag == "-m" else None
         with (
-            processes.forked(work) as child,
+            supervisor.started(job) as (keeper, wait_for_result),
             _muted_but_alive(output),
             imported.open("rb") as log,
             imports.Follower(log, options, own_package) as follower,
         ):
-            while not child.has_exited():
+            while not forks.has_exited(keeper):
                 follower.catch_up()
             follower.catch_up()
-        if refusal.exists():
-            raise SetupError(refusal.read_text())
-        if report.exists():
-            return Result(report_file.read(report), _end_of(output))
-        lost = messages.Report(
-            format_version=_core.REPORT_FORMAT_VERSION,
-            device=options.device,
-            outcome="FAILED",
-            error="its process ended without a report",
-        )
-        return Result(lost, _end_of(output))
-
-
-class _Unannounced(Outputs):
-    def deliver(self, report: bytes) -> int:
-        self.write_files(report)
-        return 0
+            result = wait_for_result()
+        outputs.write_files(result.report, result.errors)
+        return Result(messages.Report.FromString(result.report), _end_of(output))
 
 
 def _end_of(output: Path) -> str:

@@ -5,11 +5,9 @@ import pickle
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
-from cluster_jobs import run_job, traffic
+from cluster_jobs import ends_soon, run_job, traffic
 
 PIPELINE = """
     from torch.distributed.device_mesh import init_device_mesh
@@ -26,18 +24,6 @@ PIPELINE = """
         schedule.step(*[batch][: place == 0], target=batch if place == 2 else None)
         optimizer.step()
 """
-
-
-def is_running(process):
-    status = Path(f"/proc/{process}/stat")
-    return status.exists() and status.read_text().rpartition(") ")[2][0] != "Z"
-
-
-def ends_soon(process):
-    deadline = time.monotonic() + 20
-    while is_running(process) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return not is_running(process)
 
 
 def test_data_parallel_ranks_are_simulated_once(tmp_path):
@@ -160,7 +146,7 @@ def test_each_rank_writes_its_own_snapshot(tmp_path):
     ("failure", "status", "error"),
     [
         ("raise KeyError('no such layer')", 1, "rank 1: KeyError: 'no such layer'"),
-        ("os.kill(os.getpid(), 9)", 1, "rank 1: its process ended without a report (Killed)"),
+        ("os.kill(os.getpid(), 9)", 1, "rank 1: its process was killed"),
         ("torch.empty(2**40, device='npu')", 3, "rank 1: OutOfMemoryError: NPU out of memory"),
         ("sys.exit()", 1, "rank 0 waits in barrier on group world for rank 1, which has ended"),
         ("dist.all_reduce(npu([1]))", 1, "ranks disagree"),

@@ -90,6 +90,16 @@ def _resize(original: Wrapper, storage: Any, size: int) -> Any:
     return storage
 
 
+def _new_storage(original: Wrapper, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch would ask the driver's allocator, as torch.load does to restore a tensor."""
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != "cuda":
+        return original(kind, *args, **kwargs)
+    content = args[0] if args else 0
+    make = torch.empty if isinstance(content, int) else torch.tensor
+    return make(content, dtype=torch.uint8, device=device).untyped_storage()
+
+
 PATCHES = [
     dataclasses.replace(patch, when=runs.on_cuda)
     for patch in (
@@ -97,6 +107,7 @@ PATCHES = [
         Wrap(ACCURACY, "torch._ops:_Ops.load_library", _load_extension),
         Hook(ACCURACY, "torch:_C._dispatch_get_all_op_names", _adopt_loaded_extensions),
         *redirections(),
+        Wrap(ACCURACY, "torch:UntypedStorage.__new__", _new_storage),
         Wrap(ACCURACY, "torch:UntypedStorage.resize_", _resize),
         Replace(ACCURACY, "torch.cuda:_initialized", True),
         Replace(ACCURACY, "torch.cuda:is_tf32_supported", lambda: True),

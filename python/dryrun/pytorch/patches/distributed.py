@@ -100,7 +100,9 @@ def _creator(backend: str) -> Wrapper:
 def _join(run: runs.Run, rank: int, cards: int, store: Any) -> None:
     if run.options.cards is None:
         run.cluster.cards = cards
-        run.cluster.peers = StorePeers(rank, cards, store) if cards > 1 else Peers(0)
+        run.cluster.peers = (
+            StorePeers(rank, run.cluster.present or range(cards), store) if cards > 1 else Peers(0)
+        )
     elif (rank, cards) != (run.cluster.peers.rank, run.cluster.cards):
         raise SetupError(
             f"the program asks to be rank {rank} of {cards}, and --cards makes it rank "
@@ -155,12 +157,25 @@ def _rendezvous(
     asked = {"rank": os.environ.get("RANK", 0), "world_size": os.environ.get("WORLD_SIZE", 1)}
     asked |= dict(parse_qsl(urlparse(url).query))
     cards = int(asked["world_size"]) if world_size == -1 else world_size
+    rank = int(asked["rank"]) if rank == -1 else rank
+    cluster = run.cluster
     if run.options.cards is None and cards > 1:
         # Someone else has started the other ranks.
-        return original(url, rank, world_size, **kwargs)
-    path = run.scratch / f"store-{run.cluster.worlds_made()}"
-    store = dist.FileStore(str(path)) if run.cluster.is_supervised else dist.HashStore()
-    return iter([(store, int(asked["rank"]) if rank == -1 else rank, cards)])
+        if cluster.roll_call is None:
+            return original(url, rank, world_size, **kwargs)
+        address = f"{url.partition('?')[0]} {os.environ.get('MASTER_PORT')}"
+        cluster.name, cluster.present = cluster.roll_call(address, rank, cards)
+        if len(cluster.present) < cards:
+            run.warn(
+                "ranks_not_started",
+                f"the job started only ranks {_core.format_ranks(cluster.present)} of {cards} "
+                "here, and the others are taken to need the same. With --cards or a launcher, "
+                "ranks that differ are found and run.",
+            )
+        return iter([(dist.FileStore(str(run.scratch / f"store-{cluster.name}")), rank, cards)])
+    path = run.scratch / f"store-{cluster.name}-{cluster.worlds_made()}"
+    store = dist.FileStore(str(path)) if cluster.is_supervised else dist.HashStore()
+    return iter([(store, rank, cards)])
 
 
 def _make_npu_mesh(original: Wrapper, /, *args: Any, **kwargs: Any) -> None:
@@ -172,7 +187,8 @@ def _make_npu_mesh(original: Wrapper, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _wait_in_store(original: Wrapper, /, *args: Any, **kwargs: Any) -> None:
-    if runs.current().options.cards is None:
+    run = runs.current()
+    if run.options.cards is None and len(run.cluster.peers.simulated) == run.cluster.cards:
         original(*args, **kwargs)
 
 

@@ -1,0 +1,125 @@
+"""`dryrun run`."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dryrun import LEVEL_VARIABLE, REAL_CARD_LEVELS, _core, session
+from dryrun.errors import SetupError
+from dryrun.job import supervisor
+from dryrun.job.program import Program
+from dryrun.reports.outputs import Outputs
+
+json_option = click.option(
+    "--json", "json_path", metavar="FILE", type=Path, help="Also write the report as JSON."
+)
+
+
+class _RunCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # As with `python -m`, everything after the module's name is the module's.
+        takes_value = {
+            name
+            for option in self.params
+            if isinstance(option, click.Option) and not option.is_flag
+            for name in option.opts
+        }
+        index = 0
+        while index < len(args) and args[index][:1] == "-" and args[index] not in ("-m", "--"):
+            index += 2 if args[index] in takes_value else 1
+        if args[index : index + 1] == ["-m"] and len(args) > index + 1:
+            args = [*args[: index + 2], "--", *args[index + 2 :]]
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--device",
+    default=session.Options.device,
+    envvar=session.DEVICE_VARIABLE,
+    show_default=True,
+    metavar="NAME|FILE",
+    help="A card from `dryrun devices`, or a profile file.",
+)
+@click.option("--cards", type=int, metavar="N", help="Run as torchrun would on N cards.")
+@click.option(
+    "--ranks", metavar="LIST", help="Ranks to simulate: 0,8-11. Default: those that differ."
+)
+@click.option(
+    "--steps", type=click.IntRange(min=1), metavar="N", help="Stop after N optimizer steps."
+)
+@click.option(
+    "--oom",
+    type=click.Choice(["report", "raise"]),
+    default="report",
+    show_default=True,
+    help="Note the first failure and go on to show the full need, or raise where the card would.",
+)
+@click.option("--budget", metavar="SIZE", help="Fail when peak reserved memory is above SIZE.")
+@click.option("--strict", is_flag=True, help="Fail on any guessed value.")
+@click.option(
+    "--max-compilations",
+    type=click.IntRange(0, 2**62),
+    metavar="N",
+    help="Fail above N compilations.",
+)
+@click.option("--transfer", is_flag=True, help="Move a CUDA script to the NPU.")
+@click.option("--allow-uploads", is_flag=True, help="Leave Hub pushes and experiment trackers on.")
+@click.option(
+    "--allow-writes",
+    multiple=True,
+    metavar="PATH",
+    help="Let the job really change the existing files there. It can be repeated.",
+)
+@json_option
+@click.option(
+    "--snapshot", metavar="FILE", type=Path, help="Write a file for PyTorch's memory viewer."
+)
+@click.option(
+    "--events", metavar="FILE", type=Path, help="Stream allocator events to a protobuf trace."
+)
+@click.option("--html", metavar="FILE", type=Path, help="Write the report as one offline page.")
+@click.option(
+    "--trace", metavar="FILE", type=Path, help="Write estimated kernel times for Perfetto."
+)
+@click.option("-m", "module", metavar="MODULE", help="Run a module in place of a script.")
+@click.argument(
+    "arguments", nargs=-1, type=click.UNPROCESSED, metavar="[--] (SCRIPT | COMMAND) [ARGS]..."
+)
+def run(
+    module: str | None,
+    arguments: tuple[str, ...],
+    json_path: Path | None,
+    snapshot: Path | None,
+    events: Path | None,
+    html: Path | None,
+    trace: Path | None,
+    **options: Any,
+) -> int:
+    """Run a Python script, or any command and every process that it starts, on virtual cards."""
+    program = Program.find(module, arguments)
+    chosen = _checked_options(options, program)
+    outputs = Outputs.checked(
+        json_path, snapshot, events, html, trace, inputs=[*program.files, chosen.device]
+    )
+    result = supervisor.run(supervisor.Job(program, chosen, outputs))
+    report = result.report
+    if (level := os.environ.get(LEVEL_VARIABLE)) in REAL_CARD_LEVELS:
+        note = f"{LEVEL_VARIABLE}={level} means a run on a real card; it is treated as level 1."
+        report = _core.with_note(report, "simulation_level", note, warning=False)
+    return outputs.deliver(report, result.errors)
+
+
+def _checked_options(given: dict[str, Any], program: Program) -> session.Options:
+    options = session.Options(level=0 if os.environ.get(LEVEL_VARIABLE) == "0" else 1, **given)
+    # A launcher will say how many cards there are.
+    is_script = program.python_arguments[:1] not in ((), ["-m"])
+    cards = _core.MAX_CARDS if options.cards is None and not is_script else options.cards
+    try:
+        session.Run(dataclasses.replace(options, cards=cards)).simulator.check_allocator_settings()
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+    return options

@@ -1,0 +1,148 @@
+"""Waits for a job's processes, decides when the job is over, and ends all that remain."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import time
+
+import psutil
+
+from dryrun import _core
+from dryrun.job import activity, forks, records
+from dryrun.job.environment import Settings
+
+_POLL_SECONDS = 0.05
+# For Python to print where Ctrl-C found it.
+_TRACEBACK_SECONDS = 0.5
+# For processes to leave their reports.
+_COLLECT_SECONDS = 10.0
+# How long all must be idle to show that nothing more will happen: when some may be asleep, and when
+# all that matter are at the step limit.
+_QUIET_SECONDS, _BRIEF_QUIET_SECONDS = 3.0, 0.25
+# For a process at the step limit to run its handlers.
+_UNWIND_SECONDS = 10.0
+# For a process in the background to get to the card, once the command has ended.
+_BACKGROUND_SECONDS = 60.0
+
+
+@dataclasses.dataclass
+class Ending:
+    # The command's, or None if it was stopped. Minus a signal's number if that ended it.
+    status: int | None = None
+    # The signal that the user sent.
+    interrupt: signal.Signals | None = None
+    # The processes that were still running.
+    stopped: set[int] = dataclasses.field(default_factory=set)
+
+
+def watch(settings: Settings, root: int) -> Ending:
+    """Requires that this process adopts orphans, and has blocked the signals below."""
+    keeper = _Keeper(settings, root)
+    try:
+        keeper.wait()
+    finally:
+        keeper.stop_all()
+    return keeper.ending
+
+
+def signals() -> set[signal.Signals]:
+    """One that is ignored, as SIGHUP is under nohup, stays so."""
+    heeded = {number for number in forks.STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN}
+    return heeded | {signal.SIGCHLD, signal.SIGTERM}
+
+
+class _Keeper:
+    def __init__(self, settings: Settings, root: int) -> None:
+        self._settings, self._root = settings, root
+        self._activity = activity.Activity(os.getpid())
+        self._ending_since: float | None = None
+        self.ending = Ending()
+
+    def wait(self) -> None:
+        while self._reap() and not self._is_over():
+            received = signal.sigtimedwait(signals(), _POLL_SECONDS)
+            if received and received.si_signo != signal.SIGCHLD:
+                self.ending.interrupt = signal.Signals(received.si_signo)
+                time.sleep(_TRACEBACK_SECONDS if received.si_signo == signal.SIGINT else 0)
+                return
+
+    def _reap(self) -> bool:
+        """Returns whether any process is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._root and self._root not in self.ending.stopped:
+                    self.ending.status = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            return False
+        return True
+
+    def _is_over(self) -> bool:
+        if self.ending.status or self._settings.refusal.exists():
+            return True
+        at_step_limit = self._settings.step_limit_mark.exists()
+        if self.ending.status is None and not at_step_limit:
+            return False
+        self._ending_since = self._ending_since or time.monotonic()
+        waited = time.monotonic() - self._ending_since
+        running = {process.pid for process in activity.descendants(os.getpid())}
+        live = [each for each in records.read_all(self._settings.folder) if each.pid in running]
+        if at_step_limit:
+            return self._rest_is_idle(live, waited)
+        # The command has ended, and left something in the background.
+        if waited > _BACKGROUND_SECONDS and not any(each.used_card for each in live):
+            return True
+        may_matter = any(not each.concluded for each in live)
+        return self._activity.quiet_seconds() > (
+            _QUIET_SECONDS if may_matter else _BRIEF_QUIET_SECONDS
+        )
+
+    def _rest_is_idle(self, live: list[records.Record], waited: float) -> bool:
+        """Other ranks and processes get to take their steps too."""
+        done = {each.pid for each in live if each.at_step_limit}
+        parents = {parent for process in done for parent in activity.ancestors(process)}
+        unfinished = [
+            each
+            for each in live
+            if not each.concluded and (each.used_card or (each.matters and each.pid not in parents))
+        ]
+        ignored = set()
+        if waited > _UNWIND_SECONDS:
+            # Threads and workers of a stopped process may never end.
+            ignored = {
+                each.pid for each in live if done & {each.pid, *activity.ancestors(each.pid)}
+            }
+        if waited > _BACKGROUND_SECONDS and all(each.at_step_limit for each in unfinished):
+            return True
+        quiet = self._activity.quiet_seconds(ignored)
+        return quiet > (_QUIET_SECONDS if unfinished else _BRIEF_QUIET_SECONDS)
+
+    def stop_all(self) -> None:
+        if not self._reap():
+            return
+        processes = activity.descendants(os.getpid())
+        self.ending.stopped = {process.pid for process in processes if _is_running(process)}
+        users = {each.pid for each in records.read_all(self._settings.folder) if each.used_card}
+        # Frozen, a shell cannot go on to its next line when the program that it waits for ends.
+        for process in sorted(processes, key=lambda process: process.pid in users):
+            _send(process, _core.COLLECT_SIGNAL if process.pid in users else signal.SIGSTOP)
+        deadline = time.monotonic() + _COLLECT_SECONDS
+        while time.monotonic() < deadline and any(
+            process.pid in users and _is_running(process) for process in processes
+        ):
+            time.sleep(_POLL_SECONDS / 5)
+        while self._reap():
+            for process in activity.descendants(os.getpid()):
+                _send(process, signal.SIGKILL)
+            signal.sigtimedwait({signal.SIGCHLD}, _POLL_SECONDS)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _send(process: psutil.Process, number: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        process.send_signal(number)
