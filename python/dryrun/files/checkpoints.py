@@ -35,7 +35,8 @@ def find(new: Mapping[str, str], replaced: Mapping[str, str], saved: Iterable[st
     savers were seen to write, and may since have been renamed or removed.
     """
     weights = {path for path, at in {**replaced, **new}.items() if _holds_weights(path, at)}
-    seeds = weights | set(saved)
+    # A saver may download something, such as a base model's configuration.
+    seeds = weights | {at for at in saved if _WEIGHTS.search(at) or not _DOWNLOADS.search(at)}
     whole = {
         folder
         for path in seeds

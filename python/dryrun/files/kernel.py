@@ -29,6 +29,8 @@ _CAPABILITY_VERSION = 0x20080522
 _SHARED_MEMORY = "/dev/shm"
 # Limits on a folder that is rebuilt entry by entry.
 _MOST_ENTRIES, _LARGEST_COPIED = 500, 2**20
+# For new files that belong on another disk.
+_LEAST_ROOM = 2**33
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -193,9 +195,7 @@ class _Builder:
                 if inside:
                     self._rebuild(path)
                     return
-                if any(
-                    disk.is_within(at, [path]) and os.access(at, os.W_OK) for at in self._places
-                ):
+                if self._is_likely_written(path):
                     reason = f"{path} cannot be overlaid ({error.strerror})"
                     raise UnavailableError(reason) from error
                 _bind_read_only(path, target)
@@ -255,17 +255,19 @@ class _Builder:
 
     def _store_for(self, path: str) -> str:
         """One on the same disk, from which a new file is kept by renaming it, or the roomiest."""
-        if not self._stores:
-            raise UnavailableError("the temporary folder's file system cannot hold an overlay")
         device = os.stat(path).st_dev
-        return max(
-            self._stores,
-            key=lambda store: (
-                os.stat(store).st_dev == device,
-                not store.startswith(_SHARED_MEMORY),
-                shutil.disk_usage(store).free >> 30,
-            ),
-        )
+        if same := [store for store in self._stores if os.stat(store).st_dev == device]:
+            return same[0]
+        on_disk = [store for store in self._stores if not store.startswith(_SHARED_MEMORY)]
+        if not on_disk:
+            raise UnavailableError("the temporary folder's file system cannot hold an overlay")
+        store = max(on_disk, key=_room_in)
+        if self._is_likely_written(path) and _room_in(store) < min(_room_in(path), _LEAST_ROOM):
+            raise UnavailableError(f"the temporary folder has too little room to stand for {path}")
+        return store
+
+    def _is_likely_written(self, path: str) -> bool:
+        return any(disk.is_within(at, [path]) and os.access(at, os.W_OK) for at in self._places)
 
     def _show_real_files(self) -> None:
         target = self._root + REAL_FILES
@@ -277,6 +279,10 @@ class _Builder:
             number, start, flags, size = arguments
             if _libc.syscall(number, start, os.fsencode(target), flags, attributes, size):
                 raise UnavailableError("this kernel is older than Linux 5.12")
+
+
+def _room_in(folder: str) -> int:
+    return shutil.disk_usage(folder).free
 
 
 def _make_like(real: str, folder: str) -> None:
