@@ -7,10 +7,10 @@ BAZEL_FILES = $(shell git ls-files '*.bazel' '*.bzl' WORKSPACE)
 # Bazel 6 has these built in, and would have to download them to load them.
 BAZEL_6_RULES := -native-cc-binary,-native-cc-library,-native-cc-test,-native-sh-test
 
-.PHONY: demo test test-arm64 sanitize lint format wheel setup system tools
+.PHONY: demo test compat test-oldest test-arm64 sanitize lint format wheel setup system tools
 
 demo: system
-	scripts/setup.sh python examples
+	scripts/setup.sh python examples demo
 	$(BIN)/dryrun run examples/llama_train.py
 
 test: setup
@@ -18,6 +18,15 @@ test: setup
 	BAZEL=$(BAZEL) $(BIN)/pytest tests/install
 	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/python/mindspore
 	.venv-mindspore/bin/pytest tests/python/mindspore
+
+# The PyTorch tests on each tested release, or on those in RELEASES="2.7 2.10".
+compat: system
+	scripts/setup.sh uv
+	$(BIN)/python scripts/compat.py $(RELEASES)
+
+test-oldest: system
+	scripts/setup.sh uv
+	$(BIN)/python scripts/compat.py --check 2.7
 
 # The core's tests, cross-compiled and run under qemu.
 test-arm64: system
@@ -54,7 +63,7 @@ wheel:
 
 setup: tools
 	scripts/setup.sh browser
-	scripts/setup.sh python examples test
+	scripts/setup.sh python examples test newest
 	scripts/setup.sh mindspore
 	$(BIN)/python -m dryrun.pytorch.build
 

@@ -22,8 +22,13 @@ apt_install() {
 install_into() {
   local groups=()
   for group in "${@:3}"; do groups+=(--group "$group"); done
-  .venv/bin/uv pip install -q --python "$1" --compile-bytecode -r pyproject.toml --extra "$2" \
-    --group build "${groups[@]}"
+  local wanted=(--python "$1" -r pyproject.toml --extra "$2" --group build "${groups[@]}")
+  # Releases of PyTorch bring CUDA libraries with different names that install the same files.
+  if [[ $(.venv/bin/uv pip install --dry-run "${wanted[@]}" 2>&1) == *' - torch=='* ]]; then
+    .venv/bin/uv pip freeze -q --python "$1" | grep -oE '^(nvidia-[a-z0-9-]+|torch|torchvision)==' |
+      tr -d = | xargs .venv/bin/uv pip uninstall -q --python "$1"
+  fi
+  .venv/bin/uv pip install -q --compile-bytecode "${wanted[@]}"
   # The environments share one build of the core.
   .venv/bin/uv pip install -q --python "$1" --no-deps --no-build-isolation --reinstall \
     -Cbuild-dir=build/wheel ${EDITABLE:+-e} .
