@@ -7,7 +7,7 @@ BAZEL_FILES = $(shell git ls-files '*.bazel' '*.bzl' WORKSPACE)
 # Bazel 6 has these built in, and would have to download them to load them.
 BAZEL_6_RULES := -native-cc-binary,-native-cc-library,-native-cc-test,-native-sh-test
 
-.PHONY: demo test compat test-oldest test-arm64 sanitize lint format wheel setup system tools
+.PHONY: demo test compat frameworks test-oldest test-arm64 sanitize lint format wheel setup system tools
 
 demo: system
 	scripts/setup.sh python examples demo
@@ -23,6 +23,12 @@ test: setup
 compat: system
 	scripts/setup.sh uv
 	$(BIN)/python scripts/compat.py $(RELEASES)
+
+# Training frameworks by their own commands, or those in CASES="swift deepspeed".
+frameworks: system
+	scripts/wheel.sh 3.11
+	scripts/setup.sh frameworks
+	$(BIN)/python benchmarks/frameworks/run.py $(CASES)
 
 test-oldest: system
 	scripts/setup.sh uv

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what a fresh Debian machine lacks. Each part does nothing when it is already there.
-# Usage: scripts/setup.sh (system | linters | bazel | browser | arm64 | uv | mindspore
+# Usage: scripts/setup.sh (system | linters | bazel | browser | arm64 | uv | mindspore | frameworks
 #                          | python EXTRA [GROUP...] | conda FOLDER PACKAGE...)
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -88,6 +88,14 @@ RC
   python)
     scripts/setup.sh uv
     install_into .venv "${@:2}"
+    ;;
+  frameworks)
+    for pins in benchmarks/frameworks/*.txt; do
+      folder=build/frameworks/$(basename "$pins" .txt)
+      [[ -d $folder ]] || .venv/bin/uv venv -q --python build/manylinux/python3.11/bin/python "$folder"
+      .venv/bin/uv pip install -q --python "$folder" -r "$pins" --reinstall-package npu-dryrun \
+        dist/npu_dryrun-*-cp311-*.whl
+    done
     ;;
   mindspore)
     # It needs NumPy 1, which the other libraries refuse.
