@@ -100,7 +100,9 @@ def prepare(folder: Path, python: Path) -> None:
     subprocess.run([python, "-c", TOKENIZER, folder / MODEL], check=True)
     (folder / MODEL / "config.json").write_text(json.dumps(CONFIG))
     (folder / "data").mkdir()
-    lessons = [{"instruction": f"Count to {n}.", "input": "", "output": "and on " * 270} for n in range(64)]
+    lessons = [
+        {"instruction": f"Count to {n}.", "input": "", "output": "and on " * 270} for n in range(64)
+    ]
     (folder / "data/lessons.json").write_text(json.dumps(lessons))
     (folder / "data/dataset_info.json").write_text('{"lessons": {"file_name": "lessons.json"}}')
 
@@ -126,12 +128,17 @@ def run(name: str, case: Case) -> bool:
             print(f"| {name} | exit status {status}; see {log} |")
             return False
         report = json.loads((folder / "report.json").read_text())
-        kept = [path for path in folder.rglob("*") if path.suffix in (".safetensors", ".pt", ".distcp")]
+        kept = [
+            path for path in folder.rglob("*") if path.suffix in (".safetensors", ".pt", ".distcp")
+        ]
     rank = report["ranks"][0]
     need = int(rank["peak_reserved_bytes"]) + int(rank["outside_allocator_bytes"])
     error = int(rank["peak"]["optimizer_state_bytes"]) / case.optimizer_bytes - 1
     cards = max(report["cards"], 1)
-    print(f"| {name} | {cards} | {need / 2**30:.2f} GiB | {error:+.2%} | {seconds:.0f} s |", flush=True)
+    print(
+        f"| {name} | {cards} | {need / 2**30:.2f} GiB | {error:+.2%} | {seconds:.0f} s |",
+        flush=True,
+    )
     return cards == case.cards and report["steps"] == "3" and abs(error) < 0.01 and not kept
 
 

@@ -20,7 +20,7 @@ namespace {
 // A variable that must have one entry among those that colons separate.
 struct Requirement {
   const char* prefix;
-  std::array<char, PATH_MAX> entry;
+  std::array<char, PATH_MAX> entry{};
 };
 
 Requirement job = {"DRYRUN_JOB="};

@@ -60,7 +60,7 @@ def _deepspeed(_original: Wrapper, args: Sequence[str] | None = None) -> None:
     nodes = list(slots.values())[: given.num_nodes if given.num_nodes > 0 else None]
     counts = [given.num_gpus if given.num_gpus > 0 else len(node) for node in nodes]
     os.environ.pop(accelerator.visible_devices_envs()[0], None)
-    exported = {}
+    exported: dict[str, str] = {}
     for folder in runner.DEEPSPEED_ENVIRONMENT_PATHS if len(nodes) > 1 else ():
         if (file := Path(folder, runner.DEEPSPEED_ENVIRONMENT_NAME)).is_file():
             lines = (line.strip().partition("=") for line in file.read_text().splitlines())

@@ -71,9 +71,8 @@ class _Process:
         self._settings = settings
         given = os.environ.get(RANK_VARIABLE)
         place = Place(**json.loads(given)) if given else None
-        options = dataclasses.replace(
-            settings.options, cards=place and place.cards, ranks=place and str(place.rank)
-        )
+        cards, ranks = (place.cards, str(place.rank)) if place else (None, None)
+        options = dataclasses.replace(settings.options, cards=cards, ranks=ranks)
         self._run = run = Run(options, job_folder=settings.folder)
         run.abort, run.on_step_limit = self._refuse, self._reach_step_limit
         run.cluster.roll_call = self._find_other_ranks

@@ -146,8 +146,9 @@ class _Launcher:
         variables = membership.torchrun_variables(number, self._cards, self._per_node)
 
         def become_rank() -> None:
-            for end in (self._listener, *self._connections):
-                end.close()
+            self._listener.close()
+            for connection in self._connections:
+                connection.close()
             os.environ.update(variables)
             os.environ[RANK_VARIABLE] = json.dumps(dataclasses.asdict(place))
             if not reported:

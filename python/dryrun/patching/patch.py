@@ -113,7 +113,7 @@ class Rebuild(Patch):
 class Hook(Patch):
     """Calls `hook(run, target)`. With no hook, it only declares that we rely on the target."""
 
-    hook: Callable[[Run, Any], None] = lambda _run, _target: None
+    hook: Callable[[Run, Any], object] = lambda _run, _target: None
 
 
 def release_of(package: str) -> str:

@@ -43,7 +43,7 @@ class _Patcher:
             self._when_imported(package, functools.partial(self._look_for_modules, its_patches))
 
     def _when_imported(self, name: str, hook: Callable[[ModuleType], None]) -> None:
-        wrapt.register_post_import_hook(lambda module: self._active and hook(module), name)
+        wrapt.register_post_import_hook(lambda module: hook(module) if self._active else None, name)
 
     def _look_for_modules(self, patches: list[Patch], _package: ModuleType) -> None:
         """The hook on a module that has moved would never be called."""
