@@ -10,7 +10,9 @@
 #include <thread>
 
 #include "absl/strings/match.h"
-#include "bindings/mindspore/virtual_card.h"
+#include "absl/strings/str_cat.h"
+#include "bindings/mindspore/runtime.h"
+#include "simulator/session.h"
 
 namespace dryrun::cann {
 namespace {
@@ -24,6 +26,16 @@ constexpr uint32_t kCardsPerHost = 8;
 thread_local std::string recent_error;
 
 intptr_t Succeed() { return kSuccess; }
+
+intptr_t SucceedBlindly(const char* name) {
+  if (const std::shared_ptr<Simulator> simulator = CurrentSimulator()) {
+    simulator->AddNote("unknown_cann_function", Severity::kWarning,
+                       absl::StrCat("MindSpore called CANN's ", name,
+                                    ", which a dry run does not know. It was answered with success "
+                                    "and did nothing, so the figures may be wrong."));
+  }
+  return kSuccess;
+}
 
 void* AsPointer(Address address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -65,7 +77,7 @@ int TakeAddresses(void** start, size_t size) {
 }
 
 int Copy(void* destination, size_t /*capacity*/, const void* source, size_t size) {
-  if (size > 0) VirtualCard::Get().Copy(destination, source, static_cast<Bytes>(size));
+  if (size > 0) Runtime::Get().Copy(destination, source, static_cast<Bytes>(size));
   return kSuccess;
 }
 
@@ -74,7 +86,7 @@ int Fill(void* destination, size_t /*capacity*/, int value, size_t size) {
   if (address < kFirstDeviceAddress) {
     std::memset(destination, value, size);
   } else {
-    VirtualCard::Get().Fill(address, static_cast<std::byte>(value), static_cast<Bytes>(size));
+    Runtime::Get().Fill(address, static_cast<std::byte>(value), static_cast<Bytes>(size));
   }
   return kSuccess;
 }
@@ -87,7 +99,7 @@ void AddMemoryCalls(EntryPoints& calls) {
   for (const char* name : {"aclrtMemset", "aclrtMemsetAsync"}) calls.Add(name, Fill);
   calls.Add(
       "aclrtGetMemInfo", +[](int /*kind*/, size_t* free, size_t* total) {
-        *free = *total = VirtualCard::Get().settings().own_pool_limit.value_or(Bytes{1} << 55);
+        *free = *total = Runtime::Get().settings().own_pool_limit.value_or(Bytes{1} << 55);
         return kSuccess;
       });
   calls.Add(
@@ -131,7 +143,7 @@ void AddRuntimeCalls(EntryPoints& calls) {
   calls.Add("aclGetRecentErrMsg", +[] { return recent_error.c_str(); });
   calls.Add(
       "aclrtGetSocName", +[] {
-        static const auto* const name = new std::string(VirtualCard::Get().settings().product_name);
+        static const auto* const name = new std::string(Runtime::Get().settings().product_name);
         return name->c_str();
       });
 }
@@ -172,6 +184,8 @@ bool NeedsGraphEngine(absl::string_view name) {
 const EntryPoints& GetEntryPoints() {
   static const EntryPoints* const all = [] {
     auto* calls = new EntryPoints;
+    calls->Add("dryrunSucceed", Succeed);
+    calls->Add("dryrunUnknown", SucceedBlindly);
     AddMemoryCalls(*calls);
     AddRuntimeCalls(*calls);
     AddGraphEngineCalls(*calls);
@@ -188,8 +202,7 @@ void* FindEntryPoint(const char* name) {
   const auto& by_name = GetEntryPoints().by_name();
   if (const auto found = by_name.find(name); found != by_name.end()) return found->second;
   if (void* collective = FindCollective(name)) return collective;
-  return NeedsGraphEngine(name) ? reinterpret_cast<void*>(RefuseGraphEngine)
-                                : reinterpret_cast<void*>(Succeed);
+  return NeedsGraphEngine(name) ? reinterpret_cast<void*>(RefuseGraphEngine) : nullptr;
 }
 
 std::vector<std::string> EntryPointNames() {

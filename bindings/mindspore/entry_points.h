@@ -10,7 +10,7 @@
 
 namespace dryrun::cann {
 
-// Never null. Nearly all that has no code of its own only needs to return success.
+// Null if the function has no code of its own.
 void* FindEntryPoint(const char* name);
 std::vector<std::string> EntryPointNames();
 

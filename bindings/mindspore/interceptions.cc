@@ -1,12 +1,14 @@
 // Functions of MindSpore itself that the virtual CANN takes the place of, by being loaded first.
-// These mangled names are why each MindSpore release has to be checked before it is supported.
+// python/dryrun/mindspore/cann_library.py checks that the installed release has each mangled name.
 #include <dlfcn.h>
 
 #include <array>
+#include <stdexcept>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "bindings/mindspore/entry_points.h"
-#include "bindings/mindspore/virtual_card.h"
+#include "bindings/mindspore/runtime.h"
 #include "tracing/status.h"
 
 namespace dryrun::cann {
@@ -22,14 +24,21 @@ constexpr std::array kFreeNames = {
 
 template <typename Function>
 Function* OriginalOf(Function* /*replacement*/, const char* name) {
-  void* library = dlopen("libmindspore_memory_pool.so", RTLD_NOW | RTLD_NOLOAD);
-  return reinterpret_cast<Function*>(dlsym(library, name));
+  constexpr const char* kLibrary = "libmindspore_memory_pool.so";
+  void* library = dlopen(kLibrary, RTLD_NOW | RTLD_NOLOAD);
+  // A null handle would search the whole process, and find the replacement itself.
+  void* original = library == nullptr ? nullptr : dlsym(library, name);
+  if (original == nullptr) {
+    throw std::runtime_error(absl::StrCat("a dry run needs ", name, " from MindSpore's ", kLibrary,
+                                          library == nullptr ? ", which is not loaded" : ""));
+  }
+  return reinterpret_cast<Function*>(original);
 }
 
 template <int kWay>
 void Free(void* pool, void* const& start) {
   static auto* const original = OriginalOf(Free<kWay>, kFreeNames[kWay]);
-  VirtualCard::Get().Free(reinterpret_cast<Address>(start));
+  Runtime::Get().Free(reinterpret_cast<Address>(start));
   original(pool, start);
 }
 
@@ -41,7 +50,7 @@ void* Allocate(void* pool, size_t size, bool persistent, bool recycle, uint32_t 
   const auto address = reinterpret_cast<Address>(start);
   if (address < kFirstDeviceAddress) return start;
   const absl::Status status =
-      VirtualCard::Get().Allocate(address, static_cast<Bytes>(size), persistent, StreamId{stream});
+      Runtime::Get().Allocate(address, static_cast<Bytes>(size), persistent, StreamId{stream});
   if (status.ok()) return start;
   Free<kWay>(pool, start);
   if (!absl::IsResourceExhausted(status)) ThrowIfError(status);
@@ -54,13 +63,13 @@ constexpr const char* kIsDisabledName = "_ZN9mindspore6memory8mem_pool20IsDisabl
 // MindSpore echoes it to standard output. Its std::string is a pointer to the characters.
 bool IsDisabled(const char* const& key) {
   static auto* const original = OriginalOf(IsDisabled, kIsDisabledName);
-  const bool unlimited = !VirtualCard::Get().settings().own_pool_limit;
+  const bool unlimited = !Runtime::Get().settings().own_pool_limit;
   return (unlimited && absl::string_view(key) == "enable_vmm") || original(key);
 }
 
 // A broadcast or a receive has one buffer, which a count follows.
 int Communicate(void* /*adapter*/, Address first, Address second) {
-  VirtualCard::Get().Receive(second >= kFirstDeviceAddress ? second : first, first);
+  Runtime::Get().Receive(second >= kFirstDeviceAddress ? second : first, first);
   return 0;
 }
 
@@ -74,7 +83,7 @@ struct SendOrReceive {
 
 int CommunicateBatch(void* /*adapter*/, const SendOrReceive* items, uint32_t count) {
   for (const SendOrReceive& item : std::span(items, count)) {
-    if (item.receives != 0) VirtualCard::Get().Receive(item.buffer, item.buffer);
+    if (item.receives != 0) Runtime::Get().Receive(item.buffer, item.buffer);
   }
   return 0;
 }

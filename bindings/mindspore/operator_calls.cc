@@ -10,7 +10,7 @@
 #include <mutex>
 
 #include "bindings/mindspore/entry_points.h"
-#include "bindings/mindspore/virtual_card.h"
+#include "bindings/mindspore/runtime.h"
 
 namespace dryrun::cann {
 namespace {
@@ -28,15 +28,15 @@ using Arguments = std::vector<Argument*>;
 
 thread_local Arguments created;
 
-// Planned calls, until they are launched or their arguments destroyed.
-struct Plans {
+// Calls whose workspace was asked for, until they are launched or their arguments destroyed.
+struct PendingCalls {
   std::mutex mutex;
   std::deque<Arguments> waiting;
 };
 
-Plans& GetPlans() {
-  static auto* const plans = new Plans;
-  return *plans;
+PendingCalls& GetPendingCalls() {
+  static auto* const pending = new PendingCalls;
+  return *pending;
 }
 
 Argument* Create(std::vector<Operand> operands) {
@@ -73,43 +73,44 @@ Argument* CreateList(Argument* const* tensors, uint64_t count) {
 
 int Destroy(Argument* argument) {
   std::erase(created, argument);
-  const std::scoped_lock lock(GetPlans().mutex);
-  std::erase_if(GetPlans().waiting, [argument](const Arguments& plan) {
-    return std::ranges::find(plan, argument) != plan.end();
+  const std::scoped_lock lock(GetPendingCalls().mutex);
+  std::erase_if(GetPendingCalls().waiting, [argument](const Arguments& call) {
+    return std::ranges::find(call, argument) != call.end();
   });
   delete argument;
   return 0;
 }
 
-int Plan(const void* first_argument) {
+int GetWorkspaceSize(const void* first_argument) {
   Arguments arguments = std::exchange(created, {});
   // Compilers differ in the order in which they evaluate a call's arguments.
   if (!arguments.empty() && arguments.front() != first_argument) std::ranges::reverse(arguments);
-  const std::scoped_lock lock(GetPlans().mutex);
-  GetPlans().waiting.push_back(std::move(arguments));
+  const std::scoped_lock lock(GetPendingCalls().mutex);
+  GetPendingCalls().waiting.push_back(std::move(arguments));
   return 0;
 }
 
 int Launch(const char* name) {
   KernelCall call{.name = name};
   {
-    const std::scoped_lock lock(GetPlans().mutex);
-    std::deque<Arguments>& waiting = GetPlans().waiting;
-    if (waiting.empty()) return ErrorCode(absl::InternalError("the launch was never planned"));
+    const std::scoped_lock lock(GetPendingCalls().mutex);
+    std::deque<Arguments>& waiting = GetPendingCalls().waiting;
+    if (waiting.empty())
+      return ErrorCode(absl::InternalError("the kernel has not asked for its workspace"));
     for (const Argument* argument : waiting.front()) {
       std::ranges::copy(argument->operands, std::back_inserter(call.operands));
     }
     if (!waiting.front().empty()) waiting.front().back()->written_by = name;
     waiting.pop_front();
   }
-  return ErrorCode(VirtualCard::Get().Launch(call));
+  return ErrorCode(Runtime::Get().Launch(call));
 }
 
 // MindSpore asks after a kernel whose output shape depends on data. It has allocated for the
 // largest result, and that is the guess.
 int GetViewShape(const Argument* tensor, int64_t** shape, uint64_t* rank) {
   const Shape& largest = tensor->operands.at(0).shape;
-  if (!tensor->written_by.empty()) VirtualCard::Get().GuessShape(tensor->written_by, largest);
+  if (!tensor->written_by.empty()) Runtime::Get().GuessShape(tensor->written_by, largest);
   *shape = new int64_t[largest.size()];
   *rank = std::ranges::copy(largest, *shape).out - *shape;
   return 0;
@@ -129,7 +130,7 @@ void AddAclnnCalls(EntryPoints& calls) {
   calls.Add("aclGetViewShape", GetViewShape);
   // Failing makes MindSpore describe the arguments anew for each launch.
   calls.Add("aclSetAclOpExecutorRepeatable", +[] { return 1; });
-  calls.Add("dryrunPlan", Plan);
+  calls.Add("dryrunGetWorkspaceSize", GetWorkspaceSize);
   calls.Add("dryrunLaunch", Launch);
 }
 
@@ -157,9 +158,9 @@ int Execute(const char* name, int input_count, Operand* const* inputs, Address* 
   const KernelCall call = AclopCall(name, std::span(inputs, input_count), input_data,
                                     std::span(outputs, output_count), output_data);
   if (kVersion == 2 && call.output_count > 0) {
-    VirtualCard::Get().GuessShape(name, call.operands.back().shape);
+    Runtime::Get().GuessShape(name, call.operands.back().shape);
   }
-  return ErrorCode(VirtualCard::Get().Launch(call));
+  return ErrorCode(Runtime::Get().Launch(call));
 }
 
 void AddAclopCalls(EntryPoints& calls) {

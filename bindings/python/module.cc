@@ -5,9 +5,9 @@
 
 #include <filesystem>
 
+#include "bindings/mindspore/virtual_cann.h"
 #include "bindings/python/last_words.h"
 #include "bindings/python/python_sites.h"
-#include "bindings/python/virtual_cann.h"
 #include "google/protobuf/descriptor.pb.h"
 #include "simulator/cluster_report.h"
 #include "simulator/profile.pb.h"

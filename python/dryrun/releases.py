@@ -3,5 +3,5 @@
 TESTED: dict[str, tuple[str, ...]] = {
     "python": ("3.10", "3.11"),
     "torch": ("2.7", "2.10", "2.16"),
-    "mindspore": ("2.10",),
+    "mindspore": ("2.9", "2.10"),
 }

@@ -3,6 +3,7 @@
 This module imports no MindSpore: part of its work comes before MindSpore's native code loads.
 """
 
+import atexit
 import ctypes
 import os
 import re
@@ -12,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dryrun import LEVEL_VARIABLE, _core, patching, runs
+from dryrun import LEVEL_VARIABLE, _core, patching, releases, runs
 from dryrun.cluster.peers import Peers
 from dryrun.errors import SetupError
 from dryrun.mindspore import cann_library
@@ -24,7 +25,6 @@ from dryrun.patching import (
     Wrap,
 )
 
-_RELEASES = ("2.10",)
 _FIRST_GENERATION_910 = re.compile(r"Ascend910(Premium|Pro)?[AB]")
 _POOL_VARIABLE = "MS_ALLOC_CONF"
 # What MindSpore's native code is told, while os.environ keeps what the program set. At a level that
@@ -46,15 +46,23 @@ def attach(run: runs.Run) -> None:
         _join_cluster()
         package = Path(version.__file__ or "").parent
         cann_library.load(package)
+        if not imported_before:
+            _let_it_choose_protobuf(package)
         _core.add_framework_folder(f"{package}{os.sep}")
         _keep_native_variables(run)
         if imported_before:
             ctypes.CDLL(str(package / cann_library.PLUGIN))
 
-    def follow(_run: runs.Run, _mindspore: ModuleType) -> None:
-        from dryrun.mindspore import patches
+    def follow(_run: runs.Run, mindspore: ModuleType) -> None:
+        atexit.register(_keep_modules_alive)
+        try:
+            from dryrun.mindspore import patches
 
-        patches.program.prepare(run, imported_before)
+            patches.program.prepare(run, imported_before)
+        except (AttributeError, ImportError) as error:
+            raise SetupError(
+                f"MindSpore {mindspore.__version__} lacks something that a dry run needs: {error}"
+            ) from error
         patching.apply(run, [patch for module in patches.MODULES for patch in module.PATCHES])
 
     patching.apply(
@@ -77,10 +85,12 @@ def _register_except_for_ascend(original: Any, context: Any, callback: Any) -> N
 
 
 def _check(version: str) -> None:
-    if ".".join(version.split(".")[:2]) not in _RELEASES:
-        raise SetupError(
-            f"MindSpore {version} is not supported; dry runs need {' or '.join(_RELEASES)} "
-            f"(pip install 'mindspore=={_RELEASES[-1]}.*')"
+    """Loading the virtual CANN then checks for what it needs of this release."""
+    if ".".join(version.split(".")[:2]) not in (tested := releases.TESTED["mindspore"]):
+        runs.current().warn(
+            "untested_release",
+            f"MindSpore {version} has not been tested with dry runs, so the figures may be wrong. "
+            f"The tested releases are {' and '.join(tested)}.",
         )
     profile = runs.current().profile
     if profile.device_type != "npu":
@@ -90,6 +100,29 @@ def _check(version: str) -> None:
             f"on a {profile.name} MindSpore uses GE and an older memory pool, which a dry run does "
             "not simulate"
         )
+
+
+def _let_it_choose_protobuf(package: Path) -> None:
+    """Gives MindSpore a copy of protobuf of its own, if it cannot use the one that we loaded.
+
+    The generated code of release 2.9 works only with protobuf's implementation in pure Python,
+    which MindSpore selects by a variable. That has no effect once protobuf is imported.
+    """
+    generated = package / "train/checkpoint_pb2.py"
+    if generated.is_file() and b"FieldDescriptor(" in generated.read_bytes():
+        for name in [name for name in sys.modules if f"{name}.".startswith("google.protobuf.")]:
+            del sys.modules[name]
+        vars(sys.modules["google"]).pop("protobuf", None)
+
+
+def _keep_modules_alive() -> None:
+    """Leaks a reference to each of MindSpore's modules, so that none is freed after Python ends.
+
+    Its compiler keeps modules in static C++ variables, whose destructors run after the interpreter
+    has gone. If one of them drops the last reference, the process dies of a segmentation fault.
+    """
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("mindspore")]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
 
 
 def _join_cluster() -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import filelock
 
-from dryrun import cache
+from dryrun import cache, releases
 from dryrun.errors import SetupError
 from dryrun.mindspore.cann import cann
 
@@ -31,6 +31,12 @@ _CALLERS = (
     "lib/plugin/ascend/libmindspore_ascend_res_manager.so",
     "lib/plugin/ascend/libmindspore_graph_ir.so",
     "lib/plugin/ascend/ms_kernels_symmetric_memory/shmem/shmem/lib/libshmem.so",
+)
+# They define the functions of MindSpore's own that bindings/mindspore/interceptions.cc replaces.
+_INTERCEPTED = (
+    "lib/libmindspore_backend_common.so",
+    "lib/libmindspore_memory_pool.so",
+    "lib/plugin/ascend/libd_collective.so",
 )
 _MAIN = "libascendcl.so"
 # Each of these is empty, and depends on the main library.
@@ -63,15 +69,37 @@ _LOOKED_UP_TOO = (
     "UnInitPTACacheThreadLocal",
 )
 _NOT_KERNELS = ("aclnnInit", "aclnnFinalize")
+# Success is the whole answer of these: they set up, tear down or wait. The report names any other
+# function that has no code in the core, if it is called.
+_ONLY_SUCCEEDS = re.compile(
+    r"""acl(nn)?(Init|Finalize)$
+    | acl(rt|op|tdt|prof)?(Destroy|Free|Reset|Set|Stop|Synchronize)
+    | aclrt(Allocator|CtxSet|RecordEvent|StreamWaitEvent|(Un)?SubscribeReport)
+    | aclrt(MapMem|UnmapMem|ReleaseMemAddress)$
+    | HcclSetConfig$
+    | \w*(HugeMem|PTA)
+    | _ZNK?2ge(8Operator|\d+GE(Initialize|Finalize)|\w+(Regist|D[012]Ev$))
+    """,
+    re.VERBOSE,
+)
+
+_TESTED = f"the tested releases are {' and '.join(releases.TESTED['mindspore'])}"
 
 _PRELUDE = """\
 #include <stddef.h>
 void* (*dryrun_find)(const char*);
-#define FORWARD(name, to) \\
-  static void* find_##name(void) { return dryrun_find(#to); } \\
+#define RESOLVE(name, code) \\
+  static void* find_##name(void) { return code; } \\
   void name(void) __attribute__((ifunc("find_" #name)));
+#define OWN_OR(name, other) RESOLVE(name, dryrun_find(#name) ?: other)
+#define SUCCEEDS(name) OWN_OR(name, dryrun_find("dryrunSucceed"))
+#define FUNCTION(name) \\
+  static long unknown_##name(void) { \\
+    return ((long (*)(const char*))dryrun_find("dryrunUnknown"))(#name); \\
+  } \\
+  OWN_OR(name, (void*)unknown_##name)
 #define KERNEL(name) \\
-  FORWARD(aclnn##name##GetWorkspaceSize, dryrunPlan) \\
+  RESOLVE(aclnn##name##GetWorkspaceSize, dryrun_find("dryrunGetWorkspaceSize")) \\
   int aclnn##name(void) { return ((int (*)(const char*))dryrun_find("dryrunLaunch"))(#name); }
 /* MindSpore finds CANN's folder from this function's address. */
 int aclrtMalloc(void** start, size_t size) {
@@ -104,10 +132,12 @@ def _is_loaded(name: str) -> bool:
 
 
 def _build(package: Path) -> Path:
-    callers = [package / name for name in _CALLERS]
-    if not all(map(Path.exists, callers)):
+    if not (package / PLUGIN).exists():
         raise SetupError(f"the MindSpore in {package} has no Ascend plugin; install PyPI's wheel")
-    key = [sorted(cann.entry_point_names()), [path.stat().st_size for path in callers]]
+    _require(package, [name for name in _INTERCEPTED if not (package / name).exists()])
+    callers = [path for name in _CALLERS if (path := package / name).exists()]
+    intercepted = [package / name for name in _INTERCEPTED]
+    key = [sorted(cann.entry_point_names()), [p.stat().st_size for p in callers + intercepted]]
     digest = hashlib.sha256(repr(key).encode() + Path(__file__).read_bytes()).hexdigest()[:16]
     # MindSpore expects the last two parts.
     folder = cache.folder().resolve() / f"cann-{digest}/latest/lib64"
@@ -117,12 +147,39 @@ def _build(package: Path) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
+                _check_symbols(package, intercepted)
+                _check_libraries(package, callers)
                 draft = Path(tempfile.mkdtemp(dir=folder.parent))
                 _compile(_source(callers), draft)
                 draft.rename(folder)
     except OSError as error:
         raise SetupError(f"cannot build in {folder} ({error}); set DRYRUN_CACHE_DIR") from error
     return folder
+
+
+def _require(package: Path, missing: list[str]) -> None:
+    if missing:
+        raise SetupError(
+            f"the MindSpore in {package} lacks {', '.join(missing)}, which a dry run needs; "
+            f"{_TESTED}"
+        )
+
+
+def _check_symbols(package: Path, libraries: list[Path]) -> None:
+    defined = set(_run(["nm", "-D", "--defined-only", *map(str, libraries)]).split())
+    wanted = sorted(name for name in cann.entry_point_names() if "9mindspore" in name)
+    _require(package, [f"the symbol {name}" for name in wanted if name not in defined])
+
+
+def _check_libraries(package: Path, callers: list[Path]) -> None:
+    """MindSpore would pass over a plugin that does not load, and then know no Ascend card."""
+    needed = set(re.findall(r"(\S+) => not found", _run(["ldd", *map(str, callers)])))
+    provided = {_MAIN, *_OTHERS, *(path.name for path in package.rglob("*.so*"))}
+    if unknown := sorted(needed - provided):
+        raise SetupError(
+            f"the MindSpore in {package} links {', '.join(unknown)}, which the virtual CANN does "
+            f"not provide; {_TESTED}"
+        )
 
 
 def _source(callers: list[Path]) -> str:
@@ -133,7 +190,7 @@ def _source(callers: list[Path]) -> str:
     lines = [
         f"KERNEL({name.removeprefix('aclnn')})"
         if name.startswith("aclnn") and name not in _NOT_KERNELS
-        else f"FORWARD({name}, {name})"
+        else f"{'SUCCEEDS' if _ONLY_SUCCEEDS.match(name) else 'FUNCTION'}({name})"
         for name in sorted(names - {"aclrtMalloc"})
         if not name.endswith("GetWorkspaceSize")
     ]

@@ -1,4 +1,4 @@
-// The card behind the virtual CANN: turns MindSpore's allocations, copies and kernels into calls
+// The state of the virtual CANN. It turns MindSpore's allocations, copies and kernels into calls
 // on the current Simulator. There is one for the process, as there is one MindSpore. Thread-safe.
 //
 // MindSpore's own pool still runs, on a card without limit, and its addresses name the buffers
@@ -30,7 +30,7 @@ struct KernelCall {
   bool compiles = false;
 };
 
-class VirtualCard {
+class Runtime {
  public:
   struct Settings {
     // MS_ALLOC_CONF.
@@ -49,7 +49,7 @@ class VirtualCard {
     bool guessed = false;
   };
 
-  static VirtualCard& Get();
+  static Runtime& Get();
 
   void Configure(Settings settings);
   Settings settings();
@@ -61,7 +61,7 @@ class VirtualCard {
   // Either side may be on the host.
   void Copy(void* destination, const void* source, Bytes size);
   void Fill(Address address, std::byte value, Bytes size);
-  // A collective. No peer exists, so what this rank sent stands in for what it gets.
+  // A collective. No peer exists, so this rank gets back what it sent.
   void Receive(Address received, Address sent);
   // The program went on with a shape that depends on data.
   void GuessShape(const std::string& operation, const Shape& shape);

@@ -1,4 +1,4 @@
-#include "bindings/mindspore/virtual_card.h"
+#include "bindings/mindspore/runtime.h"
 
 #include <algorithm>
 #include <cstring>
@@ -19,10 +19,10 @@ namespace {
 constexpr const char* kOtherPool =
     "a dry run cannot follow the memory pool that MindSpore has chosen; GLOG_v=0 is one cause";
 constexpr const char* kUntrackedMemory =
-    "Warning: kernels used memory that MindSpore did not take from its ordinary pool, so the peak "
+    "Kernels used memory that MindSpore did not take from its ordinary pool, so the peak "
     "may be too low.";
 
-thread_local std::optional<VirtualCard::Reading> reading;
+thread_local std::optional<Runtime::Reading> reading;
 
 // Profiles know an aclnn kernel by the PyTorch operator that launches it.
 std::string ProfileName(absl::string_view name) {
@@ -111,29 +111,29 @@ std::shared_ptr<const Kernel> Prepare(const Card& card, const KernelCall& call,
 
 }  // namespace
 
-VirtualCard& VirtualCard::Get() {
+Runtime& Runtime::Get() {
   // Never destroyed: MindSpore frees tensors during static destruction.
-  static auto* const card = new VirtualCard;
-  return *card;
+  static auto* const runtime = new Runtime;
+  return *runtime;
 }
 
-void VirtualCard::Configure(Settings settings) {
+void Runtime::Configure(Settings settings) {
   const std::scoped_lock lock(mutex_);
   thread_has_site_ = settings.thread_has_site;
   settings_ = std::move(settings);
 }
 
-VirtualCard::Settings VirtualCard::settings() {
+Runtime::Settings Runtime::settings() {
   const std::scoped_lock lock(mutex_);
   return settings_;
 }
 
-Site VirtualCard::CallerSite() {
+Site Runtime::CallerSite() {
   if (thread_has_site_.load()()) last_stack_ = CurrentSite().stack;
   return {.stack = last_stack_, .scope = scope_};
 }
 
-absl::StatusOr<std::shared_ptr<Simulator>> VirtualCard::SimulatorWithPool() const {
+absl::StatusOr<std::shared_ptr<Simulator>> Runtime::SimulatorWithPool() const {
   std::shared_ptr<Simulator> simulator = CurrentSimulator();
   if (simulator == nullptr) {
     return absl::FailedPreconditionError(
@@ -150,7 +150,7 @@ absl::StatusOr<std::shared_ptr<Simulator>> VirtualCard::SimulatorWithPool() cons
   return simulator;
 }
 
-absl::Status VirtualCard::WithPool(absl::FunctionRef<void(DynamicPool&)> visit) {
+absl::Status Runtime::WithPool(absl::FunctionRef<void(DynamicPool&)> visit) {
   const std::scoped_lock lock(mutex_);
   const absl::StatusOr<std::shared_ptr<Simulator>> simulator = SimulatorWithPool();
   DRYRUN_RETURN_IF_ERROR(simulator.status());
@@ -160,7 +160,7 @@ absl::Status VirtualCard::WithPool(absl::FunctionRef<void(DynamicPool&)> visit) 
   });
 }
 
-VirtualCard::Location VirtualCard::Find(Address address, Bytes size) {
+Runtime::Location Runtime::Find(Address address, Bytes size) {
   auto after = buffers_.upper_bound(address);
   if (after == buffers_.begin()) return {};
   auto& [start, buffer] = *--after;
@@ -169,7 +169,7 @@ VirtualCard::Location VirtualCard::Find(Address address, Bytes size) {
                                                                      : Location{};
 }
 
-absl::Status VirtualCard::Allocate(Address address, Bytes size, bool persistent, StreamId stream) {
+absl::Status Runtime::Allocate(Address address, Bytes size, bool persistent, StreamId stream) {
   Context context{.stream = stream, .site = CallerSite()};
   if (persistent) {
     ++persistent_allocations_;
@@ -189,7 +189,7 @@ absl::Status VirtualCard::Allocate(Address address, Bytes size, bool persistent,
   return absl::OkStatus();
 }
 
-void VirtualCard::Free(Address address) {
+void Runtime::Free(Address address) {
   const std::scoped_lock lock(mutex_);
   const auto found = buffers_.find(address);
   if (found == buffers_.end()) return;
@@ -197,7 +197,7 @@ void VirtualCard::Free(Address address) {
   buffers_.erase(found);
 }
 
-absl::Status VirtualCard::Launch(const KernelCall& call) {
+absl::Status Runtime::Launch(const KernelCall& call) {
   Context context{.site = CallerSite()};
   context.source = Source::kCommonPool;
   const std::scoped_lock lock(mutex_);
@@ -215,7 +215,7 @@ absl::Status VirtualCard::Launch(const KernelCall& call) {
       if (!buffer->contents.written()) context.stream = buffer->stream;
     } else if (operand.address >= kFirstDeviceAddress && operand.elements() > 0) {
       if (buffers_.empty()) return absl::UnimplementedError(kOtherPool);
-      (*simulator)->AddNote(kUntrackedMemory);
+      (*simulator)->AddNote("untracked_memory", Severity::kWarning, kUntrackedMemory);
     }
   }
   const Roles roles = AssignRoles(call, std::move(operands));
@@ -232,7 +232,7 @@ absl::Status VirtualCard::Launch(const KernelCall& call) {
   return absl::OkStatus();
 }
 
-void VirtualCard::Copy(void* destination, const void* source, Bytes size) {
+void Runtime::Copy(void* destination, const void* source, Bytes size) {
   const auto to = reinterpret_cast<Address>(destination);
   const auto from = reinterpret_cast<Address>(source);
   std::unique_lock lock(mutex_);
@@ -268,7 +268,7 @@ void VirtualCard::Copy(void* destination, const void* source, Bytes size) {
   }
 }
 
-void VirtualCard::Fill(Address address, std::byte value, Bytes size) {
+void Runtime::Fill(Address address, std::byte value, Bytes size) {
   const std::scoped_lock lock(mutex_);
   const auto [buffer, offset] = Find(address, size);
   if (buffer == nullptr) return;
@@ -277,7 +277,7 @@ void VirtualCard::Fill(Address address, std::byte value, Bytes size) {
   }
 }
 
-void VirtualCard::Receive(Address received, Address sent) {
+void Runtime::Receive(Address received, Address sent) {
   const std::scoped_lock lock(mutex_);
   const Location to = Find(received);
   const Location from = Find(sent);
@@ -292,22 +292,22 @@ void VirtualCard::Receive(Address received, Address sent) {
   contents.Doubt();
 }
 
-void VirtualCard::GuessShape(const std::string& operation, const Shape& shape) {
+void Runtime::GuessShape(const std::string& operation, const Shape& shape) {
   RecordRead(ProfileName(operation), /*guessed=*/true,
              absl::StrCat("<a tensor of shape [", absl::StrJoin(shape, ", "), "]>"));
 }
 
-void VirtualCard::BeginReading() { reading.emplace(); }
+void Runtime::BeginReading() { reading.emplace(); }
 
-VirtualCard::Reading VirtualCard::EndReading() {
+Runtime::Reading Runtime::EndReading() {
   return std::exchange(reading, std::nullopt).value_or(Reading{});
 }
 
-void VirtualCard::RecordRead(const std::string& operation, bool guessed, const std::string& value) {
+void Runtime::RecordRead(const std::string& operation, bool guessed, const std::string& value) {
   Record({CallerSite().stack, operation, guessed, value});
 }
 
-void VirtualCard::Record(Read read) {
+void Runtime::Record(Read read) {
   if (!thread_has_site_.load()()) {
     const std::scoped_lock lock(mutex_);
     reads_by_workers_.push_back(std::move(read));
@@ -317,7 +317,7 @@ void VirtualCard::Record(Read read) {
   }
 }
 
-void VirtualCard::Synchronize() {
+void Runtime::Synchronize() {
   CallerSite();
   std::unique_lock lock(mutex_);
   std::vector<Read> reads = std::exchange(reads_by_workers_, {});
@@ -325,14 +325,14 @@ void VirtualCard::Synchronize() {
   for (Read& read : reads) Record(std::move(read));
 }
 
-void VirtualCard::Tag(Address address, Category category, ScopeId scope) {
+void Runtime::Tag(Address address, Category category, ScopeId scope) {
   const std::scoped_lock lock(mutex_);
   if (const Buffer* buffer = Find(address).buffer) {
     buffer->simulator->Tag(buffer->allocation, category, scope);
   }
 }
 
-int64_t VirtualCard::LastUse(Address address) {
+int64_t Runtime::LastUse(Address address) {
   const std::scoped_lock lock(mutex_);
   const Buffer* buffer = Find(address).buffer;
   return buffer == nullptr ? 0 : buffer->last_use;

@@ -1,9 +1,9 @@
-#include "bindings/python/virtual_cann.h"
+#include "bindings/mindspore/virtual_cann.h"
 
 #include <pybind11/stl.h>
 
 #include "bindings/mindspore/entry_points.h"
-#include "bindings/mindspore/virtual_card.h"
+#include "bindings/mindspore/runtime.h"
 #include "simulator/session.h"
 #include "tracing/status.h"
 
@@ -11,40 +11,40 @@ namespace dryrun::python {
 namespace {
 
 namespace py = pybind11;
-using cann::VirtualCard;
+using cann::Runtime;
 using py::literals::operator""_a;
 
-void Configure(VirtualCard& card, const Simulator& simulator, const std::string& product_name,
+void Configure(Runtime& runtime, const Simulator& simulator, const std::string& product_name,
                const std::string& alloc_conf) {
-  VirtualCard::Settings settings = card.settings();
+  Runtime::Settings settings = runtime.settings();
   ThrowIfError(DynamicPoolConfig::Parse(simulator.card().profile(), alloc_conf).status());
   settings.alloc_conf = alloc_conf;
   settings.product_name = product_name;
   settings.thread_has_site = [] { return PyGILState_GetThisThreadState() != nullptr; };
-  card.Configure(std::move(settings));
+  runtime.Configure(std::move(settings));
 }
 
-void LimitOwnPool(VirtualCard& card, Bytes free) {
-  VirtualCard::Settings settings = card.settings();
+void LimitOwnPool(Runtime& runtime, Bytes free) {
+  Runtime::Settings settings = runtime.settings();
   settings.own_pool_limit = free;
-  card.Configure(std::move(settings));
+  runtime.Configure(std::move(settings));
 }
 
-void SetSizes(VirtualCard& card, std::optional<Bytes> initial, std::optional<Bytes> increase,
+void SetSizes(Runtime& runtime, std::optional<Bytes> initial, std::optional<Bytes> increase,
               std::optional<Bytes> most) {
-  VirtualCard::Settings settings = card.settings();
+  Runtime::Settings settings = runtime.settings();
   DynamicPoolConfig::Sizes& sizes = settings.sizes;
   sizes = {initial.value_or(sizes.initial), increase.value_or(sizes.increase),
            most ? most : sizes.most};
-  card.Configure(std::move(settings));
+  runtime.Configure(std::move(settings));
 }
 
 // With the keys of mindspore.runtime.memory_stats.
-py::dict MemoryStats(VirtualCard& card) {
+py::dict MemoryStats(Runtime& runtime) {
   std::map<std::string, Bytes> totals;
   absl::btree_map<Address, DynamicPool::Segment> segments;
   Bytes increase = 0;
-  ThrowIfError(card.WithPool([&](const DynamicPool& pool) {
+  ThrowIfError(runtime.WithPool([&](const DynamicPool& pool) {
     totals = {{"total_reserved_memory", pool.reserved().current},
               {"total_allocated_memory", pool.allocated().current},
               {"total_idle_memory", pool.idle_bytes()},
@@ -71,15 +71,15 @@ py::dict MemoryStats(VirtualCard& card) {
 }
 
 template <auto kMethod>
-void OnPool(VirtualCard& card) {
-  ThrowIfError(card.WithPool([](DynamicPool& pool) { (pool.*kMethod)(); }));
+void OnPool(Runtime& runtime) {
+  ThrowIfError(runtime.WithPool([](DynamicPool& pool) { (pool.*kMethod)(); }));
 }
 
 }  // namespace
 
 void BindVirtualCann(py::module_& module) {
-  py::class_<VirtualCard, std::unique_ptr<VirtualCard, py::nodelete>>(module, "VirtualCann")
-      .def_static("get", VirtualCard::Get, py::return_value_policy::reference)
+  py::class_<Runtime, std::unique_ptr<Runtime, py::nodelete>>(module, "VirtualCann")
+      .def_static("get", Runtime::Get, py::return_value_policy::reference)
       .def_static("entry_point_names", cann::EntryPointNames)
       .def_static("entry_point_finder",
                   [] { return reinterpret_cast<uintptr_t>(cann::FindEntryPoint); })
@@ -90,13 +90,13 @@ void BindVirtualCann(py::module_& module) {
       .def("empty_cache", OnPool<&DynamicPool::EmptyCache>)
       .def("reset_peak_allocated", OnPool<&DynamicPool::ResetPeakAllocated>)
       .def("reset_peak_reserved", OnPool<&DynamicPool::ResetPeakReserved>)
-      .def_static("begin_reading", VirtualCard::BeginReading)
+      .def_static("begin_reading", Runtime::BeginReading)
       .def_static("end_reading",
                   [] {
-                    const VirtualCard::Reading reading = VirtualCard::EndReading();
+                    const Runtime::Reading reading = Runtime::EndReading();
                     return std::pair(reading.copied, reading.guessed);
                   })
-      .def("record_read", &VirtualCard::RecordRead)
+      .def("record_read", &Runtime::RecordRead)
       .def_static("set_phase",
                   [](int phase) {
                     if (const auto simulator = CurrentSimulator()) {
@@ -105,16 +105,16 @@ void BindVirtualCann(py::module_& module) {
                   })
       .def_static("scope_named",
                   [](const std::string& name) { return static_cast<uint32_t>(InternScope(name)); })
-      .def("set_scope", [](VirtualCard& card, uint32_t scope) { card.set_scope(ScopeId{scope}); })
-      .def("synchronize", &VirtualCard::Synchronize)
+      .def("set_scope", [](Runtime& runtime, uint32_t scope) { runtime.set_scope(ScopeId{scope}); })
+      .def("synchronize", &Runtime::Synchronize)
       .def("tag",
-           [](VirtualCard& card, Address address, int category, uint32_t scope) {
-             card.Tag(address, static_cast<Category>(category), ScopeId{scope});
+           [](Runtime& runtime, Address address, int category, uint32_t scope) {
+             runtime.Tag(address, static_cast<Category>(category), ScopeId{scope});
            })
-      .def("last_use", &VirtualCard::LastUse)
-      .def_property_readonly("launches", &VirtualCard::launches)
-      .def_property_readonly("persistent_allocations", &VirtualCard::persistent_allocations)
-      .def_property_readonly("out_of_memory", &VirtualCard::out_of_memory);
+      .def("last_use", &Runtime::LastUse)
+      .def_property_readonly("launches", &Runtime::launches)
+      .def_property_readonly("persistent_allocations", &Runtime::persistent_allocations)
+      .def_property_readonly("out_of_memory", &Runtime::out_of_memory);
 }
 
 }  // namespace dryrun::python
