@@ -7,7 +7,7 @@ BAZEL_FILES = $(shell git ls-files '*.bazel' '*.bzl' WORKSPACE)
 # Bazel 6 has these built in, and would have to download them to load them.
 BAZEL_6_RULES := -native-cc-binary,-native-cc-library,-native-cc-test,-native-sh-test
 
-.PHONY: demo test compat frameworks test-oldest test-arm64 sanitize lint format wheel setup system tools
+.PHONY: demo test compat frameworks trackers test-oldest test-arm64 sanitize lint format wheel setup system tools
 
 demo: system
 	scripts/setup.sh python examples demo
@@ -33,6 +33,11 @@ frameworks: system
 test-oldest: system
 	scripts/setup.sh uv
 	$(BIN)/python scripts/compat.py --check 2.7
+
+# Every experiment tracker, against a server on this machine. `make test` has only the light ones.
+trackers: system
+	scripts/setup.sh trackers
+	.venv-trackers/bin/pytest tests/python/integrations/test_trackers.py
 
 # The core's tests, cross-compiled and run under qemu.
 test-arm64: system

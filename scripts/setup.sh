@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what a fresh Debian machine lacks. Each part does nothing when it is already there.
 # Usage: scripts/setup.sh (system | linters | bazel | browser | arm64 | uv | mindspore | frameworks
-#                          | python EXTRA [GROUP...] | conda FOLDER PACKAGE...)
+#                          | trackers | python EXTRA [GROUP...] | conda FOLDER PACKAGE...)
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -22,7 +22,7 @@ apt_install() {
 install_into() {
   local groups=()
   for group in "${@:3}"; do groups+=(--group "$group"); done
-  local wanted=(--python "$1" -r pyproject.toml --extra "$2" --group build "${groups[@]}")
+  local wanted=(--python "$1" -r pyproject.toml ${2:+--extra "$2"} --group build "${groups[@]}")
   # Releases of PyTorch bring CUDA libraries with different names that install the same files.
   if [[ $(.venv/bin/uv pip install --dry-run "${wanted[@]}" 2>&1) == *' - torch=='* ]]; then
     .venv/bin/uv pip freeze -q --python "$1" | grep -oE '^(nvidia-[a-z0-9-]+|torch|torchvision)==' |
@@ -96,6 +96,12 @@ RC
       .venv/bin/uv pip install -q --python "$folder" -r "$pins" --reinstall-package npu-dryrun \
         dist/npu_dryrun-*-cp311-*.whl
     done
+    ;;
+  trackers)
+    # They hold back protobuf and other libraries, and need no framework.
+    scripts/setup.sh uv
+    [[ -d .venv-trackers ]] || python3 -m venv --without-pip .venv-trackers
+    install_into .venv-trackers "" trackers
     ;;
   mindspore)
     # It needs NumPy 1, which the other libraries refuse.

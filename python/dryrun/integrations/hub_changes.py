@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 from dryrun import patching, runs
-from dryrun.patching import SAFETY, Hook, Wrap, Wrapper
+from dryrun.patching import SAFETY, SPEED, Hook, Wrap, Wrapper
 
 _LIBRARIES = re.compile(
     r"(huggingface_hub|modelscope_hub|modelscope\.(hub|msdatasets)|openmind_hub)\b"
@@ -122,7 +122,12 @@ def _guard_xet(run: runs.Run, xet: Any) -> None:
     patching.apply(run, [Wrap(SAFETY, f"hf_xet:{name}", _refuse_upload) for name in uploads])
 
 
+def _note_openmind(run: runs.Run, _library: Any) -> None:
+    run.note("whole_download", "openMind is in use, and any weights from it are downloaded whole.")
+
+
 PATCHES = [
+    Hook(SPEED, "openmind_hub", _note_openmind),
     Wrap(SAFETY, "requests:Session.send", _send, when=runs.blocks_uploads),
     *(
         Wrap(SAFETY, f"{library}:{client}.send", wrapper, when=runs.blocks_uploads)

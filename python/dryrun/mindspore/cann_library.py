@@ -73,7 +73,8 @@ _NOT_KERNELS = ("aclnnInit", "aclnnFinalize")
 # function that has no code in the core, if it is called.
 _ONLY_SUCCEEDS = re.compile(
     r"""acl(nn)?(Init|Finalize)$
-    | acl(rt|op|tdt|prof)?(Destroy|Free|Reset|Set|Stop|Synchronize)
+    | aclprof
+    | acl(rt|op|tdt)?(Destroy|Free|Reset|Set|Stop|Synchronize)
     | aclrt(Allocator|CtxSet|RecordEvent|StreamWaitEvent|(Un)?SubscribeReport)
     | aclrt(MapMem|UnmapMem|ReleaseMemAddress)$
     | HcclSetConfig$

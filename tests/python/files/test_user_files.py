@@ -3,7 +3,6 @@
 import copy
 import os
 import resource
-import socket
 from pathlib import Path
 
 import pytest
@@ -144,20 +143,6 @@ def test_a_dataset_cache_keeps_no_made_up_values(folder):
         assert len(mapped["y"]) == 2
     assert contents(folder) == before
     assert [entry.action for entry in run.report.diverted] == ["dataset cache"]
-
-
-def test_hub_pushes_and_trackers_are_off():
-    import huggingface_hub
-
-    with socket.socket() as closed, dryrun.simulate() as run:
-        # Our own port, and not listening: a push that got through would fail.
-        closed.bind(("127.0.0.1", 0))
-        api = huggingface_hub.HfApi(endpoint=f"http://127.0.0.1:{closed.getsockname()[1]}")
-        api.upload_file(path_or_fileobj=b"x", path_in_repo="x", repo_id="me/model")
-        assert os.environ["WANDB_MODE"] == "disabled"
-    assert [(entry.action, entry.target) for entry in run.report.diverted] == [
-        ("Hub push", "me/model")
-    ]
 
 
 def resident_bytes():
