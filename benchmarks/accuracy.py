@@ -4,6 +4,7 @@ import argparse
 import csv
 import functools
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -96,6 +97,8 @@ def main() -> None:
         return
     if not GROUND_TRUTH.is_dir():
         sys.exit(f"the measurements are missing: {GROUND_TRUTH}")
+    # The NVIDIA recordings are from releases that keep cuBLAS's workspace.
+    os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
     page = ROOT / "docs/accuracy.md"
     text = page.read_text()
     for name, content in {

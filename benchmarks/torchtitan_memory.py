@@ -7,6 +7,7 @@ files: only the vocabulary's size and the sequence length reach the card.
 
 import base64
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,11 @@ def write_inputs(folder: Path) -> None:
 def measure(folder: Path, device: str, cards: int) -> dict[str, int]:
     options = f"--device {device} --cards {cards} --json report.json -m torchtitan.train"
     command = [sys.executable, "-m", "dryrun", "run", *options.split(), *SETTINGS.split()]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    # The published figures are from a release that keeps cuBLAS's workspace.
+    variables = os.environ | {"TORCH_CUBLAS_WORKSPACE_CACHE": "1"}
+    done = subprocess.run(
+        command, cwd=folder, env=variables, capture_output=True, text=True, check=False
+    )
     if done.returncode not in (0, 3):
         sys.exit(done.stdout + done.stderr)
     rank = json.loads((folder / "report.json").read_text())["ranks"][0]

@@ -126,6 +126,7 @@ absl::Status Device::OutOfMemory(Bytes requested, const Context& context,
 absl::Status Device::Launch(const Kernel& kernel, const Context& context) {
   if (kernel.uses_blas) DRYRUN_RETURN_IF_ERROR(EnsureBlasWorkspace(context));
   if (kernel.workspace > 0) DRYRUN_RETURN_IF_ERROR(UseWorkspace(kernel.workspace, context));
+  if (!options_.keeps_blas_workspace) ReleaseBlasWorkspaces();
   if (capturing()) return absl::OkStatus();
   timeline_.Launch(context.stream, kernel.duration);
   analysis_->OnLaunch(kernel, context);
@@ -190,13 +191,20 @@ void Device::ReleaseSeparateWorkspaces() {
 
 absl::Status Device::EnsureBlasWorkspace(const Context& context) {
   Allocation*& held = blas_workspaces_[{context.stream, ledger_.phase() == Phase::kBackward}];
-  const Bytes size = card_.profile().blas_workspace_bytes();
+  const Bytes size = options_.blas_workspace.value_or(card_.profile().blas_workspace_bytes());
   if (held != nullptr || size == 0) return absl::OkStatus();
   Context temporary = context;
   temporary.category = Category::kTemporary;
   const absl::StatusOr<Allocation*> workspace = Allocate(size, temporary);
   if (workspace.ok()) held = *workspace;
   return workspace.status();
+}
+
+void Device::ReleaseBlasWorkspaces() {
+  for (const auto& [owner, held] : blas_workspaces_) {
+    if (held != nullptr) Free(held);
+  }
+  blas_workspaces_.clear();
 }
 
 absl::Status Device::BeginCapture(StreamId stream, PoolId pool) {

@@ -50,6 +50,9 @@ class Device {
     OomPolicy oom = OomPolicy::kReport;
     // TASK_QUEUE_ENABLE=2.
     bool separate_workspaces = false;
+    // In place of the profile's size for cuBLAS's workspace.
+    std::optional<Bytes> blas_workspace;
+    bool keeps_blas_workspace = true;
   };
 
   Device(Card card, const Options& options);
@@ -64,6 +67,8 @@ class Device {
   absl::StatusOr<Allocation*> Allocate(Bytes size, const Context& context);
   void Free(Allocation* allocation);
   absl::Status Launch(const Kernel& kernel, const Context& context);
+  // The next product takes its workspace anew.
+  void ReleaseBlasWorkspaces();
   void EnterPhase(Phase phase);
   void CompleteStep();
   void RestartSteps();

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "simulator/allocator/dynamic_pool.h"
 #include "simulator/analysis/analysis.h"
 #include "simulator/profile.pb.h"
@@ -15,6 +17,20 @@ namespace {
 
 bool VariableIs(const char* name, absl::string_view value) {
   return absl::NullSafeStringView(std::getenv(name)) == value;
+}
+
+// CUBLAS_WORKSPACE_CONFIG lists pairs as ":KiB:count". With none, PyTorch takes its default.
+std::optional<Bytes> ConfiguredBlasWorkspace() {
+  const std::vector<absl::string_view> fields =
+      absl::StrSplit(absl::NullSafeStringView(std::getenv("CUBLAS_WORKSPACE_CONFIG")), ':');
+  std::optional<Bytes> total;
+  for (size_t i = 1; i + 1 < fields.size(); i += 2) {
+    uint32_t kibibytes = 0;
+    uint32_t count = 0;
+    if (!absl::SimpleAtoi(fields[i], &kibibytes) || !absl::SimpleAtoi(fields[i + 1], &count)) break;
+    total = total.value_or(0) + kKiB * kibibytes * count;
+  }
+  return total;
 }
 
 }  // namespace
@@ -37,20 +53,41 @@ Simulator::~Simulator() {
   StopKernelTrace().IgnoreError();
 }
 
+void Simulator::SetReleaseTraits(ReleaseTraits traits) {
+  const std::scoped_lock lock(mutex_);
+  release_ = std::move(traits);
+}
+
+absl::StatusOr<AllocatorConfig> Simulator::ReadAllocatorConfig() const {
+  Profile profile = card_.profile();
+  auto& keys = *profile.mutable_allocator()->mutable_config_key();
+  for (const std::string& unknown : release_.unknown_allocator_keys) {
+    keys.erase(std::remove(keys.begin(), keys.end(), unknown), keys.end());
+  }
+  if (!release_.reads_common_allocator_variable) {
+    const char* own = std::getenv(profile.allocator().config_variable().c_str());
+    return ParseAllocatorConfig(profile, absl::NullSafeStringView(own));
+  }
+  const absl::StatusOr<std::string> settings = AllocatorSettingsFromEnvironment(profile);
+  DRYRUN_RETURN_IF_ERROR(settings.status());
+  return ParseAllocatorConfig(profile, *settings);
+}
+
 absl::Status Simulator::EnsureDevice(int index) {
   if (index < 0 || index >= kMaxDevices) {
     return absl::OutOfRangeError(absl::StrCat("invalid device index ", index));
   }
   if (devices_[index] != nullptr) return absl::OkStatus();
-  const absl::StatusOr<std::string> settings = AllocatorSettingsFromEnvironment(card_.profile());
-  DRYRUN_RETURN_IF_ERROR(settings.status());
-  const absl::StatusOr<AllocatorConfig> config = ParseAllocatorConfig(card_.profile(), *settings);
+  const absl::StatusOr<AllocatorConfig> config = ReadAllocatorConfig();
   DRYRUN_RETURN_IF_ERROR(config.status());
   const bool separate_workspaces = card_.profile().allocator().workspace_allocator() &&
                                    VariableIs("TASK_QUEUE_ENABLE", "2") &&
                                    !VariableIs("ASCEND_LAUNCH_BLOCKING", "1");
+  const bool keeps_blas_workspace =
+      release_.keeps_blas_workspace || VariableIs("TORCH_CUBLAS_WORKSPACE_CACHE", "1");
   devices_[index] = std::make_unique<Device>(
-      card_, Device::Options{index, *config, options_.oom, separate_workspaces});
+      card_, Device::Options{index, *config, options_.oom, separate_workspaces,
+                             ConfiguredBlasWorkspace(), keeps_blas_workspace});
   Device& device = *devices_[index];
   if (options_.level == 0) device.driver().Overcommit();
   for (int64_t step = 0; step < steps_; ++step) device.ledger().CompleteStep();

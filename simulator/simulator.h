@@ -28,6 +28,7 @@
 #include "simulator/card.h"
 #include "simulator/compile_log.h"
 #include "simulator/device.h"
+#include "simulator/release_traits.h"
 #include "tracing/host_read_log.h"
 
 namespace dryrun {
@@ -73,6 +74,9 @@ class Simulator {
 
   const Card& card() const { return card_; }
   HostReadLog& host_reads() { return host_reads_; }
+
+  // Applies to the cards that have not been used yet.
+  void SetReleaseTraits(ReleaseTraits traits);
 
   // A card comes up at its first use and reads its allocator's settings from the environment then.
   // ResourceExhausted is the card's out-of-memory error. Requires size > 0.
@@ -152,6 +156,7 @@ class Simulator {
 
   void EnterPhase(Phase phase);
   // These require mutex_.
+  absl::StatusOr<AllocatorConfig> ReadAllocatorConfig() const;
   absl::Status EnsureDevice(int index);
   void ConnectTrace(int index);
   void Tally(const PortabilityIssue& issue, StackId stack);
@@ -162,6 +167,7 @@ class Simulator {
 
   const SimulatorOptions options_;
   const Card card_;
+  ReleaseTraits release_;
   HostReadLog host_reads_;
   std::atomic<Phase> phase_ = Phase::kSetup;
   std::atomic<void (*)()> allocation_observer_ = nullptr;

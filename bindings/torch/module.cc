@@ -108,6 +108,11 @@ PYBIND11_MODULE(_device, module) {
     ResetThread();
     CapturedWrites::End();
   });
+  module.def("set_release_traits", [](bool keeps_blas_workspace, bool reads_common_variable,
+                                      std::vector<std::string> unknown_keys) {
+    GetSimulator().SetReleaseTraits(
+        {keeps_blas_workspace, reads_common_variable, std::move(unknown_keys)});
+  });
   module.def("set_device_counts", SetDeviceCounts);
   module.def("device_count", VisibleDevices);
   module.def("resolve", Resolve);

@@ -89,6 +89,23 @@ TEST(Workspace, CublasKeepsOneForForwardAndOneForBackward) {
             2 * (4096 * 2 + 16 * 8) * kKiB);
 }
 
+TEST(Workspace, CublasReadsItsSizeFromTheEnvironment) {
+  const ScopedVariable config("CUBLAS_WORKSPACE_CONFIG", ":4096:8:16:64");
+  const auto simulator = MakeSimulator({.device = "a100-80gb"});
+  ASSERT_OK(simulator->Launch(simulator->card().Prepare({"mm"}), {}));
+  EXPECT_EQ(simulator->MakeReport().ranks(0).peak_allocated_bytes(), 33 * kMiB);
+}
+
+TEST(Workspace, ALaterReleaseHoldsCublassOnlyDuringAProduct) {
+  const auto simulator = MakeSimulator({.device = "h100"});
+  simulator->SetReleaseTraits({.keeps_blas_workspace = false});
+  for (const Phase phase : {Phase::kForward, Phase::kBackward}) {
+    simulator->SetPhase(phase);
+    ASSERT_OK(simulator->Launch(simulator->card().Prepare({"mm"}), {}));
+  }
+  EXPECT_EQ(simulator->MakeReport().ranks(0).peak_allocated_bytes(), 32 * kMiB);
+}
+
 TEST(Portability, FindingsAreCountedByLine) {
   const auto simulator = MakeSimulator({.device = "910a"});
   const auto launch = [&](const char* name, const char* dtype, int line) {

@@ -54,6 +54,8 @@ void BindMemoryStats(pybind11::module_& module) {
   });
   module.def("empty_cache",
              [] { WithDevice(-1, [](Device& device) { device.allocator().EmptyCache(); }); });
+  module.def("release_blas_workspaces",
+             [] { WithDevice(-1, [](Device& device) { device.ReleaseBlasWorkspaces(); }); });
   module.def("memory_info", [](c10::DeviceIndex index) {
     std::pair<Bytes, Bytes> info;
     WithDevice(index, [&info](Device& device) {

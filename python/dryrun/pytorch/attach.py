@@ -8,11 +8,18 @@ import torch
 
 from dryrun import _core
 from dryrun.errors import SetupError
-from dryrun.pytorch import native, steps
+from dryrun.pytorch import compat, native, steps
 from dryrun.runs import Run
 
 _CARDS_PER_HOST = 8
 _VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
+_UNSIMULATED_VARIABLES = {
+    "npu": {
+        "PYTORCH_NO_NPU_MEMORY_CACHING": "turns the caching allocator off",
+        "TORCH_NPU_USE_COMPATIBLE_IMPL": "changes the kernels of matmul, attention and others",
+    },
+    "cuda": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "turns the caching allocator off"},
+}
 # The rest of PyTorch reads a value only because its caller asked for it.
 _LIBRARY_FOLDERS = ("amp", "distributed", "distributions", "nn", "optim")
 # Host reads under these print a tensor or initialise a parameter.
@@ -38,6 +45,12 @@ def attach(run: Run, outermost: bool) -> None:
         )
     native.module.set_device_counts(*_device_counts(device_type))
     native.module.reset_thread()
+    native.module.set_release_traits(
+        compat.KEEPS_BLAS_WORKSPACE,
+        compat.reads_common_allocator_variable(device_type),
+        compat.unknown_allocator_keys(device_type),
+    )
+    run.before_report.append(lambda: _note_ignored_variables(run))
     if outermost:
         native.module.restart_weight_count()
         # On the caller's thread, backward has a Python stack to be attributed to.
@@ -70,6 +83,21 @@ def _install(device_type: str) -> None:
     _core.watch_modules(
         module._wrapped_call_impl.__code__, module._apply.__code__, native.module.tag_module
     )
+
+
+def _note_ignored_variables(run: Run) -> None:
+    device_type = run.profile.device_type
+    if "PYTORCH_ALLOC_CONF" in os.environ and not compat.reads_common_allocator_variable(
+        device_type
+    ):
+        run.note(
+            "unread_variable",
+            f"PYTORCH_ALLOC_CONF has no effect on this card with PyTorch {torch.__version__}; "
+            f"set {run.profile.allocator.config_variable}.",
+        )
+    for name, effect in _UNSIMULATED_VARIABLES[device_type].items():
+        if os.environ.get(name, "0") not in ("", "0"):
+            run.warn("unsimulated_variable", f"{name} is not simulated. On a card it {effect}.")
 
 
 def _device_counts(device_type: str) -> tuple[int, int]:

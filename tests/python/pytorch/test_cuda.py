@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from conftest import Shell
 
 MIB = 2**20
@@ -27,6 +28,9 @@ SCRIPT = """
     facts["allocated"] = torch.cuda.memory_allocated()
     facts["reserved"] = torch.cuda.memory_reserved()
     facts["product"] = saved_bytes(lambda: x @ x)
+    torch._C._cuda_clearCublasWorkspaces()
+    facts["cleared"] = torch.cuda.memory_allocated()
+    facts["first"] = extra_peak(lambda: x @ x)
     facts["dropout"] = saved_bytes(lambda: dropout(x))
     q = torch.empty(1, 8, 1024, 64, dtype=torch.half, device="cuda", requires_grad=True)
     mask = torch.ones(1024, 1024, dtype=torch.bool, device="cuda")
@@ -84,12 +88,16 @@ def test_requests_have_no_pad(facts):
 
 
 def test_the_first_product_takes_a_cublas_workspace(facts):
-    assert facts["product"] == (4 + 32) * MIB
+    # CUDAContextLight.h says from 2.16 on that each operation takes its own.
+    kept = 32 * MIB if torch.__version__ < "2.16" else 0
+    assert (facts["product"], facts["cleared"]) == (4 * MIB + kept, 4 * MIB)
+    assert facts["first"] == (4 + 32) * MIB - kept
 
 
 def test_temporaries_of_pytorchs_own_kernels(facts):
     assert facts["softmax"] == 2 * 4 * MIB
-    assert facts["strided"] == [4 * MIB, 2 * 4 * MIB]
+    workspace = 0 if torch.__version__ < "2.16" else 32 * MIB
+    assert facts["strided"] == [4 * MIB + workspace, 2 * 4 * MIB + workspace]
 
 
 def test_dropout_keeps_a_byte_for_each_element(facts):

@@ -38,7 +38,8 @@ def test_exact_figures(ground_truth, shell):
     runs = [
         (str(ground_truth / "programs" / r["program"]), r["arguments"], r["device"]) for r in rows
     ]
-    result = shell.python(shell.write(RUN_EACH), json.dumps(runs))
+    # The recordings are from releases that keep cuBLAS's workspace.
+    result = shell.python(shell.write(RUN_EACH), json.dumps(runs), TORCH_CUBLAS_WORKSPACE_CACHE="1")
     assert result.status == 0, result.stderr
     assert [as_recorded(peak) for peak in json.loads(result.stdout)] == [
         int(r["bytes"]) for r in rows

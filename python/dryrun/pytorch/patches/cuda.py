@@ -118,7 +118,11 @@ PATCHES = [
             Add(ACCURACY, f"torch:_C.{name}", _distinct(function))
             for name, function in _PRIVATE_FUNCTIONS.items()
         ),
-        Add(ACCURACY, "torch:_C._cuda_clearCublasWorkspaces", lambda: None),
+        Add(
+            ACCURACY,
+            "torch:_C._cuda_clearCublasWorkspaces",
+            _distinct(native.module.release_blas_workspaces),
+        ),
         # Triton kernels would be launched on the virtual card's addresses.
         Wrap(ACCURACY, "torch.utils._triton:has_triton", lambda *_, **__: False),
     )
