@@ -7,7 +7,7 @@ BAZEL_FILES = $(shell git ls-files '*.bazel' '*.bzl' WORKSPACE)
 # Bazel 6 has these built in, and would have to download them to load them.
 BAZEL_6_RULES := -native-cc-binary,-native-cc-library,-native-cc-test,-native-sh-test
 
-.PHONY: demo test compat frameworks trackers test-oldest test-arm64 sanitize lint format wheel setup system tools
+.PHONY: demo test compat frameworks trackers test-oldest test-arm64 sanitize fuzz lint format wheel setup system tools
 
 demo: system
 	scripts/setup.sh python examples demo
@@ -50,6 +50,14 @@ test-arm64: system
 sanitize: tools
 	$(BAZEL) test --config=asan //tests/...
 	$(BAZEL) test --config=tsan //tests/...
+
+# The tests run a few hundred of these rounds. Each value of SEED gives other inputs.
+ROUNDS ?= 20000
+SEED ?= 1
+fuzz: setup
+	$(BAZEL) test --config=asan --test_timeout=3600 --test_env=FUZZ_ROUNDS=$(ROUNDS) \
+	    --test_env=FUZZ_SEED=$(SEED) //tests/cpp:fuzz_test
+	FUZZ_ROUNDS=$(ROUNDS) FUZZ_SEED=$(SEED) $(BIN)/pytest tests/python/reports/test_fuzz.py
 
 lint: tools | $(BIN)/ruff
 	scripts/setup.sh linters

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
@@ -89,6 +90,12 @@ absl::Status MergeWithBases(const Profile& profile, Profile& result) {
   return absl::OkStatus();
 }
 
+// The text format lets any bytes through, and the binary one does not.
+bool HasOnlyUtf8(const Profile& profile) {
+  const google::protobuf::LogSilencer quiet;
+  return Profile().ParseFromString(profile.SerializeAsString());
+}
+
 absl::Status ReadProfile(const std::filesystem::path& path, Profile& profile) {
   std::error_code error;
   const auto size = static_cast<Bytes>(std::filesystem::file_size(path, error));
@@ -101,7 +108,10 @@ absl::Status ReadProfile(const std::filesystem::path& path, Profile& profile) {
   if (text.str().find('\0') != std::string::npos) return Invalid("it is not UTF-8 text");
   DRYRUN_RETURN_IF_ERROR(
       ParseText(std::string(absl::StripPrefix(text.str(), "\xEF\xBB\xBF")), profile));
+  if (!HasOnlyUtf8(profile)) return Invalid("it is not UTF-8 text");
   if (profile.name().empty()) profile.set_name(path.stem().string());
+  // A file's name may be in any encoding.
+  if (!HasOnlyUtf8(profile)) profile.set_name(absl::CHexEscape(profile.name()));
   return absl::OkStatus();
 }
 

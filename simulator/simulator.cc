@@ -156,7 +156,13 @@ absl::Status Simulator::WithDevice(int index, absl::FunctionRef<absl::Status(Dev
 }
 
 void Simulator::EnterPhase(Phase phase) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  // What looked like inference was part of training's first step.
+  if (phase >= Phase::kBackward && step_kind_ > StepKind::kMarked) {
+    lock.unlock();
+    RestartSteps();
+    lock.lock();
+  }
   phase_ = phase;
   trained_ |= phase >= Phase::kBackward;
   for (const auto& device : devices_) {
@@ -166,6 +172,7 @@ void Simulator::EnterPhase(Phase phase) {
 
 void Simulator::CompleteStep(StepKind kind) {
   const std::scoped_lock lock(mutex_);
+  if (trained_ && kind > StepKind::kMarked) return;
   step_kind_ = steps_++ == 0 ? kind : std::min(step_kind_, kind);
   trained_ |= kind == StepKind::kOptimizer;
   compile_log_.CompleteStep();

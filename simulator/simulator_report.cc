@@ -127,12 +127,13 @@ void Simulator::AddNotes(Report& report) const {
   for (const auto& [text, kind] : notes_) {
     add(kind.first, static_cast<Note::Severity>(kind.second), text);
   }
-  if (options_.level == 0) return;
-  if (!UsedCard(report)) {
+  const auto is_used = [](const auto& device) { return device != nullptr && device->used(); };
+  if (std::ranges::none_of(devices_, is_used) && (options_.level > 0 || launches_ == 0)) {
     add(kNothingOnCardNote, Note::WARNING,
         absl::StrCat("the program put nothing on the virtual ", card_.profile().device_type(),
                      " device."));
   }
+  if (options_.level == 0) return;
   if (trained_ && steps_ < 2) {
     add(kFewStepsNote, Note::WARNING,
         absl::StrCat("fewer than two optimizer steps ran (", steps_,

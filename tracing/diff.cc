@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "tracing/report.h"
+#include "tracing/verdict.h"
 
 namespace dryrun {
 namespace {
@@ -95,7 +96,8 @@ std::vector<std::string> Regressions(const Report& before, const Report& after,
     found.push_back(StrFormat("Peak %s memory changed by %s, and the threshold is %s.", what,
                               Change(then, now), FormatBytes(allowed)));
   };
-  if (before.fits() && !after.fits()) found.emplace_back("The job no longer fits.");
+  if (before.fits() && !after.fits() && !EndedEarly(after))
+    found.emplace_back("The job no longer fits.");
   if (!after.ranks().empty()) {
     // Both, because reserved memory stops growing when the card is full.
     const RankReport& then = WorstRank(before);
@@ -121,7 +123,7 @@ std::vector<std::string> Remarks(const Report& before, const Report& after) {
     remarks.push_back(StrFormat("The runs took %d and %d steps.", before.steps(), after.steps()));
   }
   for (const std::string& violation : after.violations()) {
-    remarks.push_back(absl::StrCat("The new run passed a limit of its own: ", Code(violation)));
+    remarks.push_back(absl::StrCat("The new run exceeded a limit of its own: ", Code(violation)));
   }
   if (after.ranks().empty()) return remarks;
   const RankReport& rank = WorstRank(after);
@@ -145,6 +147,14 @@ std::string Fit(const Report& report) {
 }  // namespace
 
 absl::StatusOr<Diff> Compare(const Report& before, const Report& after, const DiffLimits& limits) {
+  if (!UsedCard(before) || !UsedCard(after)) {
+    const Report& idle = UsedCard(after) ? before : after;
+    return Diff{StrFormat("### dryrun: NOTHING RAN\n\n- The %s run put nothing on a card, so there "
+                          "is nothing to compare.\n%s",
+                          &idle == &after ? "new" : "old",
+                          EndedEarly(idle) ? "- It ended early: " + Code(idle.error()) + "\n" : ""),
+                1};
+  }
   if (before.ranks().empty() != after.ranks().empty()) {
     return absl::InvalidArgumentError(absl::StrCat("the ", after.ranks().empty() ? "new" : "old",
                                                    " report has no memory figures to compare"));

@@ -79,10 +79,13 @@ std::string HostReadWarning(const HostReadLog::Read& read, absl::string_view val
       absl::StrAppendFormat(&details, "  made by %s at %s:%d\n", reader->function, reader->file,
                             reader->line);
     }
-    absl::StrAppend(&details, "  to choose the value", in_library ? " there: " : ": ",
-                    user->native ? absl::StrFormat("DRYRUN_MOCK(%s, <the expression>)", value)
-                                 : SuggestMock(in_library ? SourceLine(*reader) : source, value),
-                    "\n");
+    // Nobody should edit an installed package.
+    if (user->native || (!in_library && user->origin == Frame::Origin::kUser)) {
+      absl::StrAppend(&details, "  to choose the value: ",
+                      user->native ? absl::StrFormat("DRYRUN_MOCK(%s, <the expression>)", value)
+                                   : SuggestMock(source, value),
+                      "\n");
+    }
   }
   return absl::StrFormat("dryrun: host read at %s: %s gave %s (%s)\n%s", LocationOf(read.stack),
                          read.operation, value, read.guessed ? "a guess" : "exact",

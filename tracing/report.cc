@@ -21,8 +21,9 @@ using absl::StrAppendFormat;
 using absl::StrFormat;
 
 constexpr int kRowsShown = 5;
-// Growth that would take more steps than this to fill the card is left to the JSON report.
-constexpr int64_t kLongestRun = 100'000;
+// Growth that takes more steps than these to fill the card gets no forecast, and then no mention.
+constexpr int64_t kLongRun = 100'000;
+constexpr int64_t kLongestRun = 1'000'000;
 
 // The JSON report has the rest.
 template <typename Row>
@@ -142,9 +143,10 @@ void AppendGrowth(const RankReport& rank, std::string& text) {
   for (const Growth& growth : rank.growth()) total += growth.bytes_per_step();
   const Bytes room = rank.headroom_bytes() + rank.peak().fragmentation_bytes();
   if (total <= 0 || (rank.fits() ? room : rank.capacity_bytes()) / total > kLongestRun) return;
-  StrAppendFormat(
-      &text, "\nMemory grows by %s every step%s\n", FormatBytes(total),
-      rank.fits() ? ", which fills the card within " + Count(room / total + 1, "more step") : "");
+  StrAppendFormat(&text, "\nMemory grows by %s every step%s\n", FormatBytes(total),
+                  rank.fits() && room / total <= kLongRun
+                      ? ", which fills the card within " + Count(room / total + 1, "more step")
+                      : "");
   for (const Growth* growth : FirstRows(rank.growth())) {
     StrAppendFormat(&text, "  %12s  made at %s and never freed\n",
                     FormatBytes(growth->bytes_per_step()), growth->location());

@@ -72,7 +72,12 @@ bool UsedCard(const RankReport& rank) {
 }
 
 bool UsedCard(const Report& report) {
-  if (report.ranks().empty()) return report.operators().launched() > 0;
+  // Level 0 has no figures to go by.
+  if (report.ranks().empty()) {
+    return !report.nothing_ran() &&
+           std::ranges::none_of(report.typed_notes(),
+                                [](const Note& note) { return note.code() == kNothingOnCardNote; });
+  }
   return std::ranges::any_of(report.ranks(), [](const RankReport& rank) { return UsedCard(rank); });
 }
 

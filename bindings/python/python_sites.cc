@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -18,6 +19,8 @@ namespace dryrun::python {
 namespace {
 
 namespace py = pybind11;
+
+constexpr uint64_t kFirstHash = 0x9e3779b97f4a7c15;
 
 // Written during start-up, with the GIL.
 struct Rules {
@@ -47,6 +50,8 @@ struct State {
   // Never held while waiting for the GIL.
   std::mutex mutex;
   absl::flat_hash_map<PyObject*, KnownModule> modules;
+  // By the hash of the frames' bytecode offsets, which is cheap to take.
+  absl::flat_hash_map<uint64_t, StackId> stacks;
 };
 
 State& GetState() {
@@ -59,10 +64,24 @@ std::string Text(py::handle string) {
   return py::bytes(string.attr("encode")("utf-8", "backslashreplace"));
 }
 
+uint64_t Mix(uint64_t hash, const PyCodeObject* code, int position) {
+  const uint64_t place =
+      reinterpret_cast<uintptr_t>(code) ^ (static_cast<uint64_t>(position) << 44);
+  const absl::uint128 product = absl::uint128(hash ^ place) * 0xdcb22ca68cb134ed;
+  return absl::Uint128High64(product) ^ absl::Uint128Low64(product);
+}
+
+// A command that an installer wrote, such as bin/accelerate, only calls its package's main().
+bool IsConsoleScript(const std::string& file) {
+  const std::filesystem::path path(file);
+  return path.parent_path().filename() == "bin" && path.extension() != ".py";
+}
+
 Frame::Origin OriginOf(const std::string& file, const Rules& rules) {
   const auto contains_file = [&file](const auto& folder) { return absl::StartsWith(file, folder); };
   if (std::ranges::any_of(rules.framework_folders, contains_file)) return Frame::Origin::kFramework;
-  if (absl::StrContains(file, "/site-packages/") || absl::StrContains(file, "/dist-packages/")) {
+  if (absl::StrContains(file, "/site-packages/") || absl::StrContains(file, "/dist-packages/") ||
+      IsConsoleScript(file)) {
     return Frame::Origin::kLibrary;
   }
   return contains_file(rules.standard_library) ? Frame::Origin::kFramework : Frame::Origin::kUser;
@@ -72,7 +91,9 @@ bool IsCode(const InterpreterFrame& frame, const py::object& code) {
   return reinterpret_cast<PyObject*>(frame.code()) == code.ptr();
 }
 
-StackId InternCurrentStack(uint64_t hash, const Rules& rules) {
+// Stacks are told apart by their lines: an offset moves when the interpreter specialises a call.
+StackId InternCurrentStack(const Rules& rules) {
+  uint64_t hash = kFirstHash;
   const py::gil_scoped_acquire gil;
   const py::error_scope keep_pending_error;
   Frames frames;
@@ -83,6 +104,7 @@ StackId InternCurrentStack(uint64_t hash, const Rules& rules) {
     Frame frame{.file = Text(at.code()->co_filename),
                 .line = PyCode_Addr2Line(at.code(), at.offset()),
                 .function = Text(at.code()->co_name)};
+    hash = Mix(hash, at.code(), frame.line);
     frame.origin = OriginOf(frame.file, rules);
     frame.reads_for_itself = std::ranges::any_of(
         rules.library_folders,
@@ -94,6 +116,15 @@ StackId InternCurrentStack(uint64_t hash, const Rules& rules) {
     frames.push_back(std::move(frame));
   }
   return InternStack(hash, [frames = std::move(frames)] { return frames; });
+}
+
+StackId CurrentStack(uint64_t hash, State& state) {
+  std::unique_lock lock(state.mutex);
+  if (const auto known = state.stacks.find(hash); known != state.stacks.end()) return known->second;
+  lock.unlock();
+  const StackId stack = InternCurrentStack(state.rules);
+  lock.lock();
+  return state.stacks[hash] = stack;
 }
 
 void Learn(py::handle module, const std::string& name, bool called, State& state,
@@ -142,16 +173,13 @@ ScopeId ScopeOf(PyObject* innermost, PyObject* outermost, bool called, State& st
 Site PythonSite() {
   State& state = GetState();
   const Rules& rules = state.rules;
-  uint64_t hash = 0x9e3779b97f4a7c15;
+  uint64_t hash = kFirstHash;
   PyObject* innermost = nullptr;
   PyObject* outermost = nullptr;
   Site site;
   for (auto at = InterpreterFrame::Innermost(); at && !IsCode(at, rules.launcher_code);
        at = at.Caller()) {
-    const uint64_t position =
-        reinterpret_cast<uintptr_t>(at.code()) ^ (static_cast<uint64_t>(at.offset()) << 44);
-    const absl::uint128 product = absl::uint128(hash ^ position) * 0xdcb22ca68cb134ed;
-    hash = absl::Uint128High64(product) ^ absl::Uint128Low64(product);
+    hash = Mix(hash, at.code(), at.offset());
     const bool converts = IsCode(at, rules.convert_code);
     if (!converts && !IsCode(at, rules.call_code)) continue;
     outermost = at.first_argument();
@@ -159,8 +187,7 @@ Site PythonSite() {
     innermost = outermost;
     site.converting_weights = converts;
   }
-  const std::optional<StackId> known = FindStack(hash);
-  site.stack = known ? *known : InternCurrentStack(hash, rules);
+  site.stack = CurrentStack(hash, state);
   if (innermost != nullptr && outermost != nullptr) {
     site.scope = ScopeOf(innermost, outermost, !site.converting_weights, state);
   }

@@ -125,7 +125,8 @@ PYBIND11_MODULE(_device, module) {
       .value("PARAMETER", Category::kParameter)
       .value("GRADIENT", Category::kGradient)
       .value("OPTIMIZER_STATE", Category::kOptimizerState)
-      .value("TEMPORARY", Category::kTemporary);
+      .value("TEMPORARY", Category::kTemporary)
+      .value("KV_CACHE", Category::kKvCache);
   module.def("tag", [](const at::Tensor& tensor, Category category) {
     if (const Buffer* buffer = BufferOf(tensor))
       buffer->simulator->Tag(buffer->allocation, category);

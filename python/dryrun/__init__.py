@@ -31,6 +31,7 @@ __all__ = [
     "restore_attention_fallback",
     "set_simulation",
     "simulate",
+    "step",
     "use_npu",
 ]
 
@@ -61,6 +62,18 @@ def mock(value: Any, *args: Any) -> Any:
     return first(*rest) if rest or callable(first) else first
 
 
+def step() -> None:
+    """Marks the end of a step, for --steps, the step time and the check for growth.
+
+    From the first mark on, only marks count. Outside a dry run it does nothing.
+    """
+    runs = sys.modules.get("dryrun.runs")
+    if runs is not None and runs.active():
+        from dryrun import steps
+
+        steps.mark_step()
+
+
 def set_simulation() -> None:
     """Starts a dry run that lasts, and reports, until the process ends.
 
@@ -77,8 +90,8 @@ def simulate(
 ) -> AbstractContextManager[Run]:
     """A dry run on a fresh card for the length of a `with` block. Then read `run.report`.
 
-    The options are those of `dryrun run`: oom, budget, steps, strict, max_compilations, transfer,
-    allow_uploads and allow_writes, which is a list of paths.
+    The options are those of `dryrun run`: oom, budget, margin, steps, strict, max_compilations,
+    transfer, allow_uploads and allow_writes, which is a list of paths.
     """
     from dryrun import session
 

@@ -22,7 +22,7 @@ def dryrun() -> None:
     """Learn a job's memory, compilations and failures on a virtual card.
 
     Exit status: 0 fits; 1 the program failed; 2 bad usage or input; 3 out of memory, or a limit
-    was passed.
+    was exceeded.
     """
 
 

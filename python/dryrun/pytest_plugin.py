@@ -61,7 +61,7 @@ class Card:
         max_compilations: int | None = None,
         strict: bool = False,
     ) -> None:
-        """Fails the test if what it has done so far passes a limit."""
+        """Fails the test if what it has done so far exceeds a limit."""
         __tracebackhide__ = True
         size = _core.parse_bytes(budget) if isinstance(budget, str) else budget
         report = self.report

@@ -26,7 +26,10 @@ class Options:
     ranks: str | None = None
     oom: str = "report"
     budget: int | str | None = None
+    margin: int | str | None = None
     steps: int | None = None
+    # Whether `steps` also ends a generation, whose KV cache is then still growing.
+    stops_generation: bool = True
     strict: bool = False
     max_compilations: int | None = None
     transfer: bool = False
@@ -43,15 +46,16 @@ class Run:
         """The processes of a job share its folder as their scratch."""
         if options.oom not in ("report", "raise"):
             raise ValueError(f"oom must be 'report' or 'raise', not {options.oom!r}")
-        budget = options.budget
         self.options = options
         self.simulator = _core.Simulator(
             options.device,
             options.level,
             options.oom == "raise",
-            _core.parse_bytes(budget) if isinstance(budget, str) else budget,
+            size_of(options.budget),
             options.strict,
             options.max_compilations,
+            margin=size_of(options.margin),
+            transfer=options.transfer,
         )
         self.profile = messages.Profile.FromString(self.simulator.profile())
         if options.transfer and self.profile.device_type != "npu":
@@ -148,14 +152,19 @@ class Run:
 
     def note(self, code: str, text: str) -> None:
         """Tells the report's reader what the figures assume or leave out."""
-        self.simulator.add_note(text)
+        self.simulator.note(code, text)
 
     def warn(self, code: str, text: str) -> None:
         """A note of something that may make the verdict wrong."""
-        self.simulator.add_note(f"Warning: {text}")
+        self.simulator.warn(code, text)
 
     def record_diversion(self, action: str, target: object) -> None:
         self.simulator.add_diversion(action, printable(str(target)))
+
+
+def size_of(size: int | str | None) -> int | None:
+    """In bytes. Raises ValueError for what is not a size."""
+    return _core.parse_bytes(size) if isinstance(size, str) else size
 
 
 def on_npu(run: Run) -> bool:

@@ -312,12 +312,18 @@ void CachingAllocator::Enlist(Block* block) {
   }
 }
 
+// An address may not name one block. A replay gives new segments their recorded addresses, even
+// where it has diverged from the recording and still holds a segment there.
 void CachingAllocator::Delist(Block* block) {
+  Pool& pool = *block->pool;
   if (block->state == State::kUnmapped) {
-    block->pool->unmapped.erase(block->address);
-  } else {
-    block->pool->free.erase({block->size, block->address, block});
+    const auto listed = pool.unmapped.find(block->address);
+    if (listed != pool.unmapped.end() && listed->second == block) pool.unmapped.erase(listed);
+    return;
   }
+  auto listed = pool.free.lower_bound({block->size, block->address, block});
+  while (listed->block != block) ++listed;
+  pool.free.erase(listed);
 }
 
 void CachingAllocator::Emit(AllocatorAction action, Address address, Bytes size,

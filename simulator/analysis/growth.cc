@@ -11,7 +11,7 @@ namespace dryrun {
 
 void GrowthDetector::Change(const Allocation& allocation, int64_t sign) {
   const auto stack = static_cast<size_t>(allocation.site.stack);
-  if (stack >= trends_.size()) trends_.resize(stack + 1);
+  if (stack >= trends_.size()) trends_.resize(stack + 1, {.first_step = steps_});
   trends_[stack].now.bytes += sign * allocation.size;
   trends_[stack].now.blocks += sign;
 }
@@ -20,8 +20,8 @@ void GrowthDetector::CompleteStep() {
   ++steps_;
   for (Trend& trend : trends_) {
     const Bytes before = trend.at_last_step.bytes;
-    // A trend starts once something is held, so state that is made once never counts as a rise.
-    if (before == 0 || trend.now.bytes < before) {
+    // What the first step leaves behind is no rise, because it includes the set-up.
+    if (steps_ == 1 || trend.now.bytes == 0 || trend.now.bytes < before) {
       trend = {.now = trend.now, .at_start = trend.now, .first_step = steps_};
     } else if (trend.now.bytes > before) {
       ++trend.rises;

@@ -10,7 +10,8 @@ Bytes LeastCard(Bytes lowest, int64_t effort, absl::FunctionRef<Attempt(Bytes)> 
   for (Bytes capacity = lowest;;) {
     const Attempt result = attempt(capacity);
     if (result.served || capacity >= kLargestCard) return capacity;
-    effort -= result.work;
+    // Setting an attempt up costs about as much as this many events.
+    effort -= result.work + 100;
     const Bytes stride = effort > 0 ? 1 : (capacity / 200) + 1;
     capacity = std::min(std::max(result.next_capacity, capacity + stride), kLargestCard);
   }

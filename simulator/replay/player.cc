@@ -7,9 +7,13 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "simulator/allocator/caching_allocator.h"
+#include "simulator/replay/least_card.h"
 
 namespace dryrun {
 namespace {
+
+// How many events the exact search for the smallest card may play.
+constexpr int64_t kPlayerEffort = 1'000'000;
 
 class Player {
  public:
@@ -22,7 +26,8 @@ class Player {
     if (options.unlimited) driver_.Overcommit();
   }
 
-  Playback Run() && {
+  // A run that goes on past a failure is on a card that grows whenever it has to.
+  Playback Run(bool past_failure) {
     for (const SnapshotSegment& segment : recording_.segments) Start(segment);
     allocator_.hooks().on_event = [this](const AllocatorEvent& event) {
       const bool changes_segments = event.action >= AllocatorAction::kSegmentAlloc &&
@@ -31,12 +36,22 @@ class Player {
         ++own_changes_[{static_cast<int>(event.action), event.address, event.size}];
       }
     };
-    for (index_ = 0; index_ < recording_.events.size(); ++index_) Step(recording_.events[index_]);
+    for (; index_ < recording_.events.size() && (past_failure || !result_.failure); ++index_) {
+      Step(recording_.events[index_]);
+    }
     CompareSegmentEvents();
     result_.peak_allocated = allocator_.stats().allocated_bytes.all.peak;
     result_.peak_reserved = allocator_.stats().reserved_bytes.all.peak;
     result_.retries = allocator_.stats().num_alloc_retries;
-    return std::move(result_);
+    return result_;
+  }
+
+  Attempt attempt() const {
+    // A memory fraction and early rejection refuse without asking the driver.
+    const bool asks = options_.config.memory_fraction >= 1 && !options_.config.reject_early;
+    const Bytes next = std::min(driver_.least_refused(), held_at_start_);
+    return {!result_.failure, asks ? next : options_.capacity + (options_.capacity / 200),
+            static_cast<int64_t>(index_ + recording_.segments.size())};
   }
 
  private:
@@ -51,9 +66,10 @@ class Player {
     for (Block* block : allocator_.Restore(Tile(segment, options_.config))) {
       blocks_[block->address] = block;
     }
-    if (recorded_reserved_ + options_.overhead > options_.capacity && !driver_.overcommitted()) {
+    if (recorded_reserved_ + options_.overhead > options_.capacity && !options_.unlimited) {
+      held_at_start_ = recorded_reserved_ + options_.overhead;
       result_.failure = {0, segment.size(), "The memory held at the start is already too much."};
-      driver_.Overcommit();
+      driver_.MakeElastic();
     }
   }
 
@@ -61,7 +77,7 @@ class Player {
     const AllocationRequest request{.size = std::max<Bytes>(size, 1), .stream = StreamId{stream}};
     if (Block* block = allocator_.Allocate(request)) return block;
     result_.failure = {stack, size, allocator_.OutOfMemoryText(request.size, recording_.device)};
-    driver_.Overcommit();
+    driver_.MakeElastic();
     return allocator_.Allocate(request);
   }
 
@@ -144,6 +160,8 @@ class Player {
   absl::flat_hash_map<Address, Block*> blocks_;
   size_t index_ = 0;
   Bytes recorded_reserved_ = 0;
+  // Set if that is too much.
+  Bytes held_at_start_ = kUnlimited;
   std::vector<size_t> recorded_changes_;
   absl::flat_hash_map<std::tuple<int, Address, Bytes>, int> own_changes_;
   Playback result_;
@@ -152,7 +170,29 @@ class Player {
 }  // namespace
 
 Playback Play(const Recording& recording, const PlayOptions& options) {
-  return Player(recording, options).Run();
+  Player on_card(recording, options);
+  Playback result = on_card.Run(/*past_failure=*/true);
+  if (!result.failure) return result;
+  PlayOptions larger = options;
+  const Bytes lowest = std::max(options.capacity + 1, result.peak_allocated + options.overhead);
+  const auto attempt = [&](Bytes capacity) {
+    larger.capacity = capacity;
+    Player player(recording, larger);
+    const Playback there = player.Run(/*past_failure=*/false);
+    if (!there.failure) {
+      result.peak_allocated = there.peak_allocated;
+      result.peak_reserved = there.peak_reserved;
+    }
+    return player.attempt();
+  };
+  const Bytes least = LeastCard(lowest, kPlayerEffort, attempt);
+  // What it took of that card is nearly always enough, but the layout can depend on the card's
+  // size.
+  if (options.config.memory_fraction >= 1 &&
+      !attempt(result.peak_reserved + options.overhead).served) {
+    result.peak_reserved = least - options.overhead;
+  }
+  return result;
 }
 
 Bytes ReservedChange(const TraceEvent& event) {

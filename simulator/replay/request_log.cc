@@ -189,6 +189,14 @@ RequestLog::Result RequestLog::Replay(const Card& card, const AllocatorConfig& c
   Replayer elastic(card, card.capacity(), config, /*elastic=*/true);
   Play(elastic, end_at_refusal);
   LeastCard(std::max(on_card.next_capacity, elastic.floor()), effort, attempt);
+  // What it took of that card is nearly always enough. But an expandable segment's addresses depend
+  // on the card's size, and so the layout can.
+  Result found = result;
+  if (found.peak_total < found.capacity && config.memory_fraction >= 1 &&
+      !attempt(found.peak_total).served) {
+    found.peak_reserved += found.capacity - std::exchange(found.peak_total, found.capacity);
+    result = found;
+  }
   result.served = false;
   return result;
 }

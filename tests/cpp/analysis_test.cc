@@ -172,8 +172,8 @@ TEST(HistoryTest, ALongRunKeepsItsPeakWithTheLedgersCategories) {
   EXPECT_LE(history.samples_size(), HistoryRecorder::kMostSamples);
   const auto peak = std::ranges::find(history.samples(), 1235, &History::Sample::step);
   ASSERT_NE(peak, history.samples().end());
-  EXPECT_THAT(peak->bytes(), ElementsAre(kKiB, 0, 0, 2 * kKiB, 64 * kKiB));
-  EXPECT_THAT(history.samples(500).bytes(), ElementsAre(kKiB, 0, 0, 2 * kKiB, 4 * kKiB));
+  EXPECT_THAT(peak->bytes(), ElementsAre(kKiB, 0, 0, 2 * kKiB, 64 * kKiB, 0));
+  EXPECT_THAT(history.samples(500).bytes(), ElementsAre(kKiB, 0, 0, 2 * kKiB, 4 * kKiB, 0));
 }
 
 TEST(HistoryTest, TheSegmentsAreThoseOfThePeak) {

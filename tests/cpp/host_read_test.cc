@@ -51,7 +51,7 @@ TEST_F(HostReadTest, ALibraryIsQuietUntilItGuesses) {
   EXPECT_TRUE(first_entry().quiet());
   Read(stack, true);
   EXPECT_THAT(warnings_, ElementsAre(AllOf(HasSubstr("train.py:2: "), HasSubstr("by make_mask"),
-                                           HasSubstr("there: mock(0.75, lambda: mask.all())"))));
+                                           Not(HasSubstr("mock")))));
 }
 
 TEST_F(HostReadTest, PrintingIsRecordedQuietly) {

@@ -41,6 +41,24 @@ Snapshot FragmentedCard() {
   return snapshot;
 }
 
+// A replay that has diverged may still hold a segment where the recording puts a new one.
+TEST(Replay, SurvivesTwoSegmentsAtOneRecordedAddress) {
+  Snapshot snapshot;
+  const auto release = [&snapshot](Address address) {
+    AddEvent(snapshot, TraceEvent::FREE_REQUESTED, address, 30 * kMiB);
+    AddEvent(snapshot, TraceEvent::FREE_COMPLETED, address, 30 * kMiB);
+  };
+  AddEvent(snapshot, TraceEvent::SEGMENT_ALLOC, kBase, 30 * kMiB);
+  AddEvent(snapshot, TraceEvent::ALLOC, kBase, 30 * kMiB);
+  AddEvent(snapshot, TraceEvent::SEGMENT_ALLOC, kBase, 30 * kMiB);
+  AddEvent(snapshot, TraceEvent::ALLOC, kBase + kGiB, 30 * kMiB);
+  release(kBase);
+  release(kBase + kGiB);
+  AddEvent(snapshot, TraceEvent::SEGMENT_FREE, kBase, 30 * kMiB);
+  const Report report = ReplaySnapshot(snapshot, {.device = "a100-80gb"}).value();
+  EXPECT_EQ(report.ranks(0).peak_reserved_bytes(), 60 * kMiB);
+}
+
 // A random program on our own allocator, recorded from request `start` on.
 Snapshot RecordedRun(const char* settings, int start, int seed) {
   const ScopedVariable variable("PYTORCH_ALLOC_CONF", settings);

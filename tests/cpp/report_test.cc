@@ -23,7 +23,7 @@ TEST(Report, LeadsWithTheVerdictAndTheHeadroom) {
       AllOf(
           StartsWith("dryrun: FITS on tiny: needs 50.00 MiB of 110.00 MiB, 60.00 MiB of headroom"),
           HasSubstr("40.00 MiB   80%  parameters"), HasSubstr("20%  runtime overhead"),
-          HasSubstr("fewer than two optimizer steps")));
+          Not(HasSubstr("optimizer"))));
   EXPECT_EQ(ExitStatus(report), 0);
   simulator->CompleteStep();
   simulator->CompleteStep();
@@ -46,12 +46,14 @@ TEST(Report, NamesTheFirstFailureAndTheFullNeed) {
   EXPECT_EQ(ExitStatus(report), 3);
 }
 
-TEST(Report, ARaisedFailureCountsOnlyIfTheProgramDiesOfIt) {
+TEST(Report, ARaisedFailureCountsUnlessTheProgramRecovers) {
   // On the second card too, where the failure is all that ever happened.
   for (const int device : {0, 1}) {
     const auto simulator = OnTinyCard({.oom = OomPolicy::kRaise});
     ASSERT_OK(Need(*simulator, 20));
     EXPECT_TRUE(absl::IsResourceExhausted(Need(*simulator, 200, {.device = device})));
+    EXPECT_FALSE(simulator->MakeReport().fits());
+    ASSERT_OK(Need(*simulator, 40, {.device = device}));
     EXPECT_TRUE(simulator->MakeReport().fits());
     EXPECT_THAT(simulator->MakeReport().notes(), Contains(HasSubstr("caught an out-of-memory")));
     const Report died = simulator->MakeReport(Outcome::kDiedOfOutOfMemory);

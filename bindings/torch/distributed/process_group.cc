@@ -312,7 +312,8 @@ class VirtualBackend final : public compat::CollectiveBackend {
     return c10::make_intrusive<VirtualWork>(group_);
   }
 
-  // Passing tensors round a ring, as context parallelism does, shows no difference between ranks.
+  // Passing tensors round a ring, as context parallelism does, shows no difference between
+  // neighbours.
   static const Exchange* MatchingSend(const Exchange& receive, const std::vector<Exchange>& batch) {
     const auto is_receive = [](const Exchange& other) {
       return other.kind == Collective::kReceive;
@@ -348,9 +349,18 @@ class VirtualBackend final : public compat::CollectiveBackend {
     group_->channel->attr("invite")(exchange.peer, for_values);
   }
 
+  // An interleaved pipeline's traffic is a ring too, and its first and last stages differ most.
+  void InviteEnds() const {
+    const py::gil_scoped_acquire gil;
+    for (const int end : {0, size_ - 1}) {
+      if (end != rank_) group_->channel->attr("invite")(end, /*for_values=*/false);
+    }
+  }
+
   WorkPtr Run(const std::vector<Exchange>& exchanges, bool asynchronous, bool batched) {
     auto work = c10::make_intrusive<VirtualWork>(group_);
     const bool is_ring = IsRing(exchanges);
+    if (is_ring) InviteEnds();
     for (const Exchange& exchange : exchanges) {
       ++issued_;
       if (!is_ring) Invite(exchange);

@@ -15,6 +15,8 @@ enum class GuessRule : uint8_t {
   kEqual,
   kNotEqual,
   kChoice,  // indices along a dimension
+  kAbove,
+  kBelow,
   kAny,
   kAll,
   kSum,

@@ -18,6 +18,8 @@ GuessRule RuleFor(const std::string& name) {
                      "mode", "npu_moe_gating_top_k_softmax"})) {
     return GuessRule::kChoice;
   }
+  if (IsOneOf(name, {"gt", "ge"})) return GuessRule::kAbove;
+  if (IsOneOf(name, {"lt", "le"})) return GuessRule::kBelow;
   if (name == "any") return GuessRule::kAny;
   if (name == "all") return GuessRule::kAll;
   if (IsOneOf(name, {"sum", "count_nonzero"})) return GuessRule::kSum;

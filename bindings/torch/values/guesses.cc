@@ -44,8 +44,18 @@ std::optional<bool> GuessEquality(const Call& call) {
   return std::nullopt;
 }
 
-// A large absent mask counts as all true, which plans for the most memory. But asked whether any
-// element is bad, or all are good, it gives the healthy answer.
+// A comparison with a huge number looks for overflow, and finds none.
+std::optional<bool> GuessIsAbove(const Call& call) {
+  constexpr double kHuge = 1e4;
+  const c10::IValue& bound = call.arguments[1];
+  if (!call.operands[0].tensor->is_floating_point() || !(bound.isDouble() || bound.isInt())) {
+    return std::nullopt;
+  }
+  const double value = bound.toScalar().toDouble();
+  return std::abs(value) >= kHuge ? std::optional(value < 0) : std::nullopt;
+}
+
+// Any other large absent mask counts as all true, which plans for the most memory.
 std::optional<double> GuessValue(const Call& call, const std::optional<c10::Scalar>& uniform) {
   const at::Tensor& input = *call.operands[0].tensor;
   const std::optional<double> known = uniform ? std::optional(uniform->toDouble()) : std::nullopt;
@@ -60,8 +70,13 @@ std::optional<double> GuessValue(const Call& call, const std::optional<c10::Scal
       if (const auto equal = GuessEquality(call))
         return *equal == (call.op.guess == GuessRule::kEqual);
       return std::nullopt;
+    case GuessRule::kAbove:
+    case GuessRule::kBelow:
+      if (const auto above = GuessIsAbove(call)) {
+        return *above == (call.op.guess == GuessRule::kAbove);
+      }
+      return std::nullopt;
     case GuessRule::kAny:
-      return known.value_or(0) != 0;
     case GuessRule::kAll:
       return known.value_or(1) != 0;
     case GuessRule::kSum:

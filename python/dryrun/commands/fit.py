@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from dryrun import _core, session
+from dryrun import _core, messages, session
 from dryrun.errors import SetupError
 from dryrun.job import environment
 from dryrun.job.program import Program
@@ -14,6 +14,7 @@ from dryrun.reports.outputs import Outputs
 from dryrun.search import limit, table
 
 _LARGEST_VALUE = 2**31 - 1
+_STEPS = 3
 _OWN_OPTIONS = [
     click.Option(
         ["--vary"],
@@ -33,10 +34,8 @@ _OWN_OPTIONS = [
     click.Option(
         ["--steps"],
         type=click.IntRange(min=1),
-        default=3,
-        show_default=True,
         metavar="N",
-        help="Stop each probe after N optimizer steps.",
+        help=f"Stop each probe after N steps. Default: {_STEPS}, but generation runs to its end.",
     ),
     click.Option(["--fresh"], is_flag=True, help="Let each probe do its own imports. Slower."),
 ]
@@ -82,6 +81,8 @@ def _fit(
         )
     if name == limit.CARDS and options["cards"] is not None:
         raise SetupError("--cards cannot be both given and varied")
+    if options["steps"] is None:
+        options |= {"steps": _STEPS, "stops_generation": False}
     paths: list[Path | None] = [
         options.pop(output) for output in ("json_path", "snapshot", "events", "html", "trace")
     ]
@@ -92,6 +93,8 @@ def _fit(
     work = limit.Question(program, session.Options(**options), name, values, share_imports=shares)
     answers = limit.search(work, devices, outputs)
     status = limit.exit_status(answers)
-    shown = answers[0].output if status == 1 else _core.render_text(answers[0].report).rstrip()
+    shown = _core.render_text(answers[0].report).rstrip()
+    if status == 1 and messages.Report.FromString(answers[0].report).error:
+        shown = answers[0].output
     click.echo(f"\n{shown}\n\n{table.render(answers)}", err=True)
     return status

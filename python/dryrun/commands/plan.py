@@ -69,11 +69,13 @@ def _choice(*names: str) -> click.Choice[str]:
     metavar="NAME|FILE",
     help="Repeat it to compare cards. Output files describe the first.",
 )
+@click.option("--margin", metavar="SIZE", help="Headroom that a fit must leave.")
 @click.option("--json", "json_path", metavar="FILE", type=Path, help="Write the report as JSON.")
 @click.option("--html", metavar="FILE", type=Path, help="Write the report as one offline page.")
 def plan(
     devices: tuple[str, ...],
     max_cards: int,
+    margin: str | None,
     json_path: Path | None,
     html: Path | None,
     **recipe: Any,
@@ -89,7 +91,9 @@ def plan(
     program = Program.python("-m", _PROGRAM, json.dumps(recipe))
     counts = [1 << power for power in range(most.bit_length())]
     answers = limit.search(
-        limit.Question(program, session.Options(), limit.CARDS, counts), devices, outputs
+        limit.Question(program, session.Options(margin=margin), limit.CARDS, counts),
+        devices,
+        outputs,
     )
     status = limit.exit_status(answers)
     if status == 1:

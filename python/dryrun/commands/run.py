@@ -48,9 +48,7 @@ class _RunCommand(click.Command):
 @click.option(
     "--ranks", metavar="LIST", help="Ranks to simulate: 0,8-11. Default: those that differ."
 )
-@click.option(
-    "--steps", type=click.IntRange(min=1), metavar="N", help="Stop after N optimizer steps."
-)
+@click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop after N steps.")
 @click.option(
     "--oom",
     type=click.Choice(["report", "raise"]),
@@ -59,6 +57,7 @@ class _RunCommand(click.Command):
     help="Note the first failure and go on to show the full need, or raise where the card would.",
 )
 @click.option("--budget", metavar="SIZE", help="Fail when peak reserved memory is above SIZE.")
+@click.option("--margin", metavar="SIZE", help="Fail when less than SIZE of the card is left.")
 @click.option("--strict", is_flag=True, help="Fail on any guessed value.")
 @click.option(
     "--max-compilations",

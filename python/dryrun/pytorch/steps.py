@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 
 from dryrun import runs
 from dryrun.pytorch import native
-from dryrun.steps import count_step
+from dryrun.steps import count_step, optimizer_used
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _in_larger_step = contextvars.ContextVar("in_larger_step", default=False)
@@ -52,6 +52,7 @@ def _after_step(optimizer: Any, _args: tuple[Any, ...], _kwargs: dict[str, Any])
     if torch.compiler.is_compiling():
         return
     _tag(optimizer)
+    optimizer_used(optimizer)
     if not (_in_larger_step.get() or _is_inside_another_step()):
         native.module.set_in_optimizer(False)
         count_step(optimizer)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import IO, Any
 
-from dryrun import _core, messages, session
+from dryrun import _core, messages, runs, session
 from dryrun.errors import SetupError
 from dryrun.job import forks
 from dryrun.job.program import Program
@@ -133,7 +133,7 @@ def _search(question: Question, device: str, outputs: Outputs, earlier: list[Any
     card, capacity = profile.name, _core.parse_bytes(profile.memory)
     print(f"dryrun: probing {question.name} on a virtual {card}", file=sys.stderr)
     record = messages.Search(device=card, name=question.name)
-    hints = {each.value: _load(each, capacity, question.options.budget) for each in earlier}
+    hints = {each.value: _load(each, capacity, question.options) for each in earlier}
     strategy = Strategy(question.values, question.name == CARDS, hints)
     results: dict[int, Result] = {}
     for value in strategy:
@@ -145,17 +145,20 @@ def _search(question: Question, device: str, outputs: Outputs, earlier: list[Any
         measurement = None
         if described.result != described.REJECTED:
             earlier.append(described)
-            load = _load(described, capacity, question.options.budget)
+            load = _load(described, capacity, question.options)
             measurement = Measurement(described.result == described.FITS, load)
         strategy.record(value, measurement)
         seconds = time.monotonic() - started
         label = f"{question.name}={value}"
         print(f"  {label:<14}{seconds:5.1f} s  {_describe(described)}", file=sys.stderr)
-        if len(results) == 1 and any(f"{name}:" in report.error for name in _BROKEN):
+        idle = report.nothing_ran and not report.error
+        if len(results) == 1 and (idle or any(f"{name}:" in report.error for name in _BROKEN)):
             break
     if strategy.best is not None:
         record.best_value = strategy.best
     record.notes.extend(_notes(question, strategy, record))
+    if strategy.best is not None:
+        record.notes.extend(_doubts(record, results[strategy.best].report))
     if strategy.first_failure is not None:
         record.notes.extend(
             _advice(record, strategy.first_failure, results[strategy.first_failure])
@@ -172,9 +175,10 @@ def _judge(report: Any, described: Any) -> None:
     ran_out = report.outcome == report.DIED_OF_OUT_OF_MEMORY or any(
         not rank.fits for rank in report.ranks
     )
-    if report.outcome in (report.FAILED, report.INTERRUPTED) and not ran_out:
+    ended_early = report.outcome in (report.FAILED, report.INTERRUPTED)
+    if report.nothing_ran or (ended_early and not ran_out):
         described.result = described.REJECTED
-        described.error = report.error
+        described.error = report.error or "it put nothing on a card"
         return
     fits = not (ran_out or report.violations)
     described.result = described.FITS if fits else described.DOES_NOT_FIT
@@ -184,12 +188,14 @@ def _judge(report: Any, described: Any) -> None:
         setattr(described, f"{figure}_bytes", getattr(rank, f"{figure}_bytes"))
 
 
-def _load(described: Any, capacity: int, budget: int | str | None) -> float:
+def _load(described: Any, capacity: int, options: session.Options) -> float:
     # Reserved memory says little near the limit, where the allocator gives its cache back.
     load: float = (described.peak_allocated_bytes + described.outside_allocator_bytes) / capacity
-    if budget is not None:
-        size = _core.parse_bytes(budget) if isinstance(budget, str) else budget
-        load = max(load, described.peak_reserved_bytes / max(size, 1))
+    if (budget := runs.size_of(options.budget)) is not None:
+        load = max(load, described.peak_reserved_bytes / max(budget, 1))
+    if margin := runs.size_of(options.margin):
+        total = described.peak_reserved_bytes + described.outside_allocator_bytes
+        load = max(load, total / max(capacity - margin, 1))
     return load
 
 
@@ -203,6 +209,19 @@ def _describe(described: Any) -> str:
     verdict = "fits" if described.result == described.FITS else "does not fit"
     text = f"{verdict}: needs {need(described)} of {_core.format_bytes(described.capacity_bytes)}"
     return f"{text}; {described.error}" if described.error else text
+
+
+def _doubts(record: Any, report: Any) -> list[str]:
+    """What a row of the table would hide about the answer's run."""
+    notes = []
+    if cut_short := _core.step_limit_text(report.SerializeToString()):
+        notes.append(f"The answer holds {cut_short}. Use --steps to run more.")
+    notes += [
+        f"Warning: on {record.device} with {record.name}={record.best_value}, {note.text}"
+        for note in report.typed_notes
+        if note.code == "thin_headroom"
+    ]
+    return notes
 
 
 def _advice(record: Any, value: int, miss: Result) -> list[str]:
@@ -225,8 +244,6 @@ def _notes(question: Question, strategy: Strategy, record: Any) -> list[str]:
             f"The program rejected so many values of {question.name} that the search gave up on "
             "those near the answer."
         )
-    if peaks and not any(peaks):
-        notes.append("Warning: the program put nothing on the card.")
-    elif len(peaks) > 1 and len(set(peaks)) == 1:
+    if len(peaks) > 1 and len(set(peaks)) == 1:
         notes.append(f"Warning: peak memory did not depend on {question.name}.")
     return notes

@@ -33,7 +33,9 @@ def _row(search: Any, report: bytes) -> list[str]:
         bound = "the end of the range"
     if not search.HasField("best_value"):
         capacity = "-" if miss is None else _core.format_bytes(miss.capacity_bytes)
-        return [search.device, "none", "-", capacity, "-", bound if miss else "the program failed"]
+        idle = messages.Report.FromString(report)
+        cause = "nothing ran" if idle.nothing_ran and not idle.error else "the program failed"
+        return [search.device, "none", "-", capacity, "-", bound if miss else cause]
     rank = messages.RankReport.FromString(_core.worst_rank(report))
     seconds = rank.estimated_step_seconds
     return [

@@ -102,18 +102,40 @@ def test_ranks_beyond_the_limit_are_named_in_a_warning(tmp_path):
     assert any(note.startswith("Warning: ranks 16-19 seem to differ") for note in job.report.notes)
 
 
-def test_a_ring_shows_no_difference_between_ranks(tmp_path):
+def test_a_ring_brings_in_only_its_ends(tmp_path):
     job = run_job(
         tmp_path,
         """
         keys = npu([0, 0])
-        ops = [dist.P2POp(dist.isend, npu([3, 4]), 1), dist.P2POp(dist.irecv, keys, world - 1)]
+        ahead, behind = (rank + 1) % world, (rank - 1) % world
+        ops = [dist.P2POp(dist.isend, npu([3, 4]), ahead), dist.P2POp(dist.irecv, keys, behind)]
         for work in dist.batch_isend_irecv(ops): work.wait()
         assert keys.tolist() == [3, 4]
+        if rank == world - 1: torch.empty(70 * 2**30, dtype=torch.uint8, device="npu")
         """,
         cards=64,
-    ).check()
-    assert job.stand_ins == {0: "0-63"}
+    )
+    assert job.stand_ins == {0: "0-62", 63: "63"}
+    assert job.status == 3 and [rank.fits for rank in job.report.ranks] == [True, False]
+
+
+def test_each_rank_records_its_own_memory_history(tmp_path):
+    job = run_job(
+        tmp_path,
+        """
+        torch.npu.memory._record_memory_history()
+        dist.barrier()
+        kept = [torch.empty(1000 + rank, dtype=torch.uint8, device="npu") for _ in range(9 + rank)]
+        for _ in range(2):
+            traces = torch.npu.memory._snapshot()["device_traces"]
+            dist.barrier()
+        sizes = [event["size"] for trace in traces for event in trace if event["action"] == "alloc"]
+        assert [size for size in sizes if size >= 1000] == [1000 + rank] * (9 + rank)
+        """,
+        cards=2,
+        ranks="all",
+    )
+    assert job.status == 0, job.stderr
 
 
 def test_a_chosen_rank_gets_the_roots_values_and_is_reported_alone(tmp_path):

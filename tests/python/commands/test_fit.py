@@ -101,9 +101,10 @@ def test_a_broken_program_is_no_out_of_memory(shell, source, count, shown):
     assert shown in result.stderr
 
 
-def test_a_program_that_never_uses_the_card_gets_a_warning(shell):
+def test_a_program_that_never_uses_the_card_is_probed_once(shell):
     result = shell.dryrun("fit", "--vary", "n=1..512", shell.write("pass"), "{n}")
-    assert result.stderr.endswith("Warning: the program put nothing on the card.\n")
+    assert (result.status, result.stderr.count("skipped")) == (1, 1)
+    assert "NOTHING RAN" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_level_0_leaves_memory_out_and_level_2_is_explained(shell):
     [
         ("1 / 0", 1),
         ("raise SystemExit(7)", 1),
-        ("raise SystemExit", 0),
+        ("import torch; torch.ones(1, device='npu'); raise SystemExit", 0),
         ("import os; os._exit(4)", 1),
         ("import os; os.abort()", 1),
     ],

@@ -1,6 +1,7 @@
 """Host reads: what they give, and what the user is told."""
 
 import math
+import threading
 
 import pytest
 import torch
@@ -62,10 +63,11 @@ READS = {
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_each_kind_of_read_warns_once(card, capsys, read):
     x = absent(512)
-    for _ in range(3):
+    # Often enough for the interpreter to specialise the call.
+    for _ in range(30):
         read(x)
     (entry,) = card.report.host_reads
-    assert (entry.count, entry.guessed) == (3, True)
+    assert (entry.count, entry.guessed) == (30, True)
     assert entry.location == f"{__file__}:{read.__code__.co_firstlineno}"
     assert warnings_in(capsys) == 1
 
@@ -109,6 +111,28 @@ def test_guesses_describe_a_healthy_run():
     x = absent(512)
     assert math.isfinite(nn.functional.cross_entropy(x, x.argmax(1)).item())
     assert x.isfinite().all() and not x.isnan().any() and not x.isinf().any()
+
+
+def test_guesses_about_one_mask_agree():
+    x = absent(4096)
+    for mask, count in ((x > 0, x.numel()), (x.abs() > 65504, 0), (x < 1e9, x.numel())):
+        assert mask.sum().item() == count
+        assert mask.any().item() == mask.all().item() == (count > 0)
+    assert len(x[x > 0]) == x.numel()
+
+
+def test_a_console_script_is_not_blamed_and_its_package_gets_no_mock(card, tmp_path, capsys):
+    names = {"absent": absent}
+    package = "def main():\n    return absent(8).mean().item()"
+    exec(compile(package, f"{tmp_path}/lib/site-packages/tool.py", "exec"), names)
+    script = compile("main()", f"{tmp_path}/bin/tool", "exec")
+    # A thread has none of this file's frames.
+    thread = threading.Thread(target=exec, args=(script, names))
+    thread.start()
+    thread.join()
+    (read,) = card.report.host_reads
+    assert read.location == f"{tmp_path}/lib/site-packages/tool.py:2"
+    assert "mock" not in capsys.readouterr().err
 
 
 def test_routing_is_even_and_its_counts_add_up():

@@ -94,7 +94,7 @@ def test_the_history_agrees_with_the_peak_and_stays_out_of_the_json(files):
     wanted, report = files
     rank = report.ranks[0]
     parts = [size for _, size in _core.peak_parts(rank.peak.SerializeToString())]
-    assert max((list(sample.bytes) for sample in rank.history.samples), key=sum) == parts[:5]
+    assert max((list(sample.bytes) for sample in rank.history.samples), key=sum) == parts[:6]
     blocks = [block for segment in rank.history.segments for block in segment.blocks]
     assert sum(block.size for block in blocks) == rank.peak_allocated_bytes
     assert "history" not in json.loads(wanted.json.read_text())["ranks"][0]

@@ -198,7 +198,7 @@ def _record_memory_history(enabled: object = "all", *_: Any, **__: Any) -> None:
     if run.traced:
         return
     if enabled:
-        run.simulator.start_trace(str(run.scratch / "history"))
+        run.simulator.start_trace(str(run.scratch / f"history-{os.getpid()}"))
     else:
         run.simulator.stop_trace()
 

@@ -7,6 +7,7 @@ from dryrun.pytorch.patches import (
     compiler,
     cuda,
     distributed,
+    models,
     sharding,
     sharding_speed,
     tensors,
@@ -14,7 +15,7 @@ from dryrun.pytorch.patches import (
 )
 from dryrun.runs import Run
 
-_ALWAYS = (checkpoints, tensors, compiler, distributed, sharding, sharding_speed, cuda)
+_ALWAYS = (checkpoints, tensors, models, compiler, distributed, sharding, sharding_speed, cuda)
 MODULES = (*_ALWAYS, transfer)
 
 
