@@ -18,6 +18,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "tracing/report.h"
+#include "tracing/trace.pb.h"
 
 namespace dryrun::python {
 namespace {
@@ -30,6 +31,7 @@ constexpr size_t kSignalStackBytes = size_t{1} << 20;
 struct Testament {
   std::shared_ptr<Simulator> simulator;
   std::string stem;
+  bool with_snapshot = false;
   // A child that native code forked has no testament of its own.
   pid_t process = getpid();
   time_t started = std::time(nullptr);
@@ -46,6 +48,17 @@ bool IsOwn() { return testament->process == getpid(); }
 
 void Leave(const char* ending, const std::string& content) {
   std::ofstream(testament->stem + ending, std::ios::binary) << content;
+}
+
+void LeaveReportAndTraces(Outcome outcome, const std::string& error) {
+  Simulator& simulator = *testament->simulator;
+  Leave(".last", simulator.MakeReport(outcome, error).SerializeAsString());
+  Snapshot snapshot;
+  if (testament->with_snapshot && simulator.TakeSnapshot(true, snapshot).ok()) {
+    Leave(".snapshot", snapshot.SerializeAsString());
+  }
+  simulator.StopTrace().IgnoreError();
+  simulator.StopKernelTrace().IgnoreError();
 }
 
 void DieOf(int signal) {
@@ -68,7 +81,7 @@ void OnCrash(int signal) {
     const std::string error =
         absl::StrCat(strsignal(signal), " in native code",
                      signal == SIGSEGV ? ", which may have read a virtual tensor's data" : "");
-    Leave(".last", testament->simulator->MakeReport(Outcome::kFailed, error).SerializeAsString());
+    LeaveReportAndTraces(Outcome::kFailed, error);
   }
   DieOf(signal);
 }
@@ -102,10 +115,9 @@ void Watch() {
   }
   const int signal = testament->stop_signal;
   const bool collected = signal == CollectSignal();
-  const Report report = testament->simulator->MakeReport(
+  LeaveReportAndTraces(
       Outcome::kInterrupted,
       collected ? "it was stopped" : absl::StrCat("it got the signal ", strsignal(signal)));
-  Leave(".last", report.SerializeAsString());
   DieOf(collected ? SIGKILL : signal);
 }
 
@@ -130,9 +142,11 @@ void OnExit(int status, void* /*argument*/) {
 
 int CollectSignal() { return SIGRTMAX - 2; }
 
-void KeepLastWords(std::shared_ptr<Simulator> simulator, const std::string& stem) {
+void KeepLastWords(std::shared_ptr<Simulator> simulator, const std::string& stem,
+                   bool with_snapshot) {
   const bool is_forked = testament != nullptr;
-  testament = new Testament{.simulator = std::move(simulator), .stem = stem};
+  testament = new Testament{
+      .simulator = std::move(simulator), .stem = stem, .with_snapshot = with_snapshot};
   sem_init(&testament->asked_to_stop, 0, 0);
   testament->simulator->set_allocation_observer(OnAllocation);
   if (is_forked) return;

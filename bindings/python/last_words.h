@@ -3,6 +3,7 @@
 // The files are named `stem` with an ending:
 //   .used    empty, and made at the first allocation
 //   .last    the report, if a signal ended the process
+//   .snapshot  with it, the allocator's snapshot if that is wanted
 //   .status  the exit status, in decimal
 #pragma once
 
@@ -18,6 +19,7 @@ int CollectSignal();
 
 // A forked child calls this again, with a stem of its own. From its first allocation on, the
 // process also prints its progress.
-void KeepLastWords(std::shared_ptr<Simulator> simulator, const std::string& stem);
+void KeepLastWords(std::shared_ptr<Simulator> simulator, const std::string& stem,
+                   bool with_snapshot);
 
 }  // namespace dryrun::python

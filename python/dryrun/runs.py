@@ -15,6 +15,8 @@ from dryrun import _core, messages
 from dryrun.cluster.membership import Membership
 from dryrun.errors import RunAborted, SetupError, StepLimitReached
 
+VISIBLE_CARDS = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
+
 _runs: list["Run"] = []
 
 

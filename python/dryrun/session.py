@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from dryrun import LEVEL_VARIABLE, _core, files, integrations, patching
+from dryrun import LEVEL_VARIABLE, _core, files, integrations, patching, runs
 from dryrun.cluster.membership import torchrun_variables
 from dryrun.errors import RunAborted, SetupError, StepLimitReached
 from dryrun.mindspore import attach as mindspore
 from dryrun.pytorch import shimming
-from dryrun.runs import Options, Run, active, current
+from dryrun.runs import Options, active, current
 
 __all__ = ["Options", "Run", "active", "current", "run_until_exit", "simulate", "start"]
 
@@ -27,10 +27,15 @@ _core.add_framework_folder(f"{Path(__file__).parent}{os.sep}")
 _core.add_framework_folder("<frozen ")
 
 
-def start(run: Run) -> None:
+class Run(runs.Run):
+    def start(self) -> None:
+        start(self)
+
+
+def start(run: runs.Run) -> None:
     outermost = run.begin()
 
-    def attach_to_pytorch(_run: Run, _torch: ModuleType) -> None:
+    def attach_to_pytorch(_run: runs.Run, _torch: ModuleType) -> None:
         from dryrun.pytorch import attach, patches
 
         attach.attach(run, outermost)
@@ -52,7 +57,7 @@ def start(run: Run) -> None:
         raise
 
 
-def _set_variables(run: Run) -> None:
+def _set_variables(run: runs.Run) -> None:
     if run.options.cards is not None and not run.cluster.is_supervised:
         per_node = max(run.profile.interconnect.cards_per_node, 1)
         variables = torchrun_variables(run.cluster.peers.rank, run.cluster.cards, per_node)

@@ -9,7 +9,7 @@ import click
 
 from dryrun import LEVEL_VARIABLE, REAL_CARD_LEVELS, _core, session
 from dryrun.errors import SetupError
-from dryrun.job import supervisor
+from dryrun.job import forks, keeper, supervisor
 from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
 
@@ -104,7 +104,12 @@ def run(
     outputs = Outputs.checked(
         json_path, snapshot, events, html, trace, inputs=[*program.files, chosen.device]
     )
-    result = supervisor.run(supervisor.Job(program, chosen, outputs))
+    # Should the job's keeper be killed, its processes become this one's.
+    forks.adopt_orphans()
+    try:
+        result = supervisor.run(supervisor.Job(program, chosen, outputs))
+    finally:
+        keeper.kill_descendants()
     report = result.report
     if (level := os.environ.get(LEVEL_VARIABLE)) in REAL_CARD_LEVELS:
         note = f"{LEVEL_VARIABLE}={level} means a run on a real card; it is treated as level 1."

@@ -27,17 +27,21 @@ class Activity:
         self._keeper = keeper
         self._busy_at = time.monotonic()
         self._work_then = 0.0
+        self._ready: set[int] = set()
 
     def quiet_seconds(self, ignored: Container[int] = ()) -> float:
         """How long the keeper's descendants have done nothing but wait. Ask it again and again."""
-        work, reads_disk = 0.0, False
+        work, ready = 0.0, set()
         for process in descendants(self._keeper):
             with contextlib.suppress(psutil.Error), process.oneshot():
                 if process.pid not in ignored:
                     work += sum(process.cpu_times()[:4])
-                    reads_disk |= process.status() == psutil.STATUS_DISK_SLEEP
+                    if process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+                        ready.add(process.pid)
+        # On a busy machine, or a slow disk, a working process may get no time at all.
+        is_starved, self._ready = bool(ready & self._ready), ready
         now = time.monotonic()
         allowed = _CLOCK_ERROR_SECONDS + _IDLE_SHARE * (now - self._busy_at)
-        if reads_disk or abs(work - self._work_then) > allowed:
+        if is_starved or abs(work - self._work_then) > allowed:
             self._busy_at, self._work_then = now, work
         return now - self._busy_at

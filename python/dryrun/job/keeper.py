@@ -32,8 +32,10 @@ class Ending:
     status: int | None = None
     # The signal that the user sent.
     interrupt: signal.Signals | None = None
-    # The processes that were still running.
-    stopped: set[int] = dataclasses.field(default_factory=set)
+    # The names of the processes that were still running, by id.
+    stopped: dict[int, str] = dataclasses.field(default_factory=dict)
+    # Whether some of them were still working in the background, and had not reached a card.
+    gave_up: bool = False
 
 
 def watch(settings: Settings, root: int) -> Ending:
@@ -62,16 +64,22 @@ class _Keeper:
     def wait(self) -> None:
         while self._reap() and not self._is_over():
             received = signal.sigtimedwait(signals(), _POLL_SECONDS)
-            if received and received.si_signo != signal.SIGCHLD:
-                self.ending.interrupt = signal.Signals(received.si_signo)
-                time.sleep(_TRACEBACK_SECONDS if received.si_signo == signal.SIGINT else 0)
+            if not received or received.si_signo == signal.SIGCHLD:
+                continue
+            is_first_ctrl_c = received.si_signo == signal.SIGINT and not self.ending.interrupt
+            self.ending.interrupt = signal.Signals(received.si_signo)
+            if not (is_first_ctrl_c and os.isatty(0)):
+                time.sleep(_TRACEBACK_SECONDS if is_first_ctrl_c else 0)
                 return
+            # The terminal has sent it to the job too, where a debugger or a handler may want it.
+            with contextlib.suppress(OSError):
+                os.write(2, b"\ndryrun: press Ctrl-C again to end the job at once\n")
 
     def _reap(self) -> bool:
         """Returns whether any process is left."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._root and self._root not in self.ending.stopped:
+                if ended[0] == self._root:
                     self.ending.status = os.waitstatus_to_exitcode(ended[1])
         except ChildProcessError:
             return False
@@ -90,12 +98,11 @@ class _Keeper:
         if at_step_limit:
             return self._rest_is_idle(live, waited)
         # The command has ended, and left something in the background.
-        if waited > _BACKGROUND_SECONDS and not any(each.used_card for each in live):
-            return True
-        may_matter = any(not each.concluded for each in live)
-        return self._activity.quiet_seconds() > (
-            _QUIET_SECONDS if may_matter else _BRIEF_QUIET_SECONDS
-        )
+        if any(each.used_card for each in live):
+            self._ending_since = None
+        elif waited > _BACKGROUND_SECONDS:
+            self.ending.gave_up = True
+        return self.ending.gave_up or self._activity.quiet_seconds() > _QUIET_SECONDS
 
     def _rest_is_idle(self, live: list[records.Record], waited: float) -> bool:
         """Other ranks and processes get to take their steps too."""
@@ -121,7 +128,9 @@ class _Keeper:
         if not self._reap():
             return
         processes = activity.descendants(os.getpid())
-        self.ending.stopped = {process.pid for process in processes if _is_running(process)}
+        for process in filter(_is_running, processes):
+            with contextlib.suppress(psutil.Error):
+                self.ending.stopped[process.pid] = process.name()
         users = {each.pid for each in records.read_all(self._settings.folder) if each.used_card}
         # Frozen, a shell cannot go on to its next line when the program that it waits for ends.
         for process in sorted(processes, key=lambda process: process.pid in users):
@@ -131,10 +140,18 @@ class _Keeper:
             process.pid in users and _is_running(process) for process in processes
         ):
             time.sleep(_POLL_SECONDS / 5)
-        while self._reap():
+        kill_descendants()
+
+
+def kill_descendants() -> None:
+    """Requires that this process adopts orphans."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
             for process in activity.descendants(os.getpid()):
                 _send(process, signal.SIGKILL)
-            signal.sigtimedwait({signal.SIGCHLD}, _POLL_SECONDS)
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            time.sleep(_POLL_SECONDS / 5)
 
 
 def _is_running(process: psutil.Process) -> bool:

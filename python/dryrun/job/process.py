@@ -20,8 +20,7 @@ from dryrun.job import launchers, roll_call
 from dryrun.job.environment import RANK_VARIABLE, Settings
 from dryrun.job.records import Place, Record
 from dryrun.patching import ACCURACY, Hook, Wrap, Wrapper
-from dryrun.reports import snapshots
-from dryrun.runs import Run
+from dryrun.runs import VISIBLE_CARDS, Run
 
 _exit_now = os._exit
 _FRAMEWORKS = ("torch", "mindspore")
@@ -86,7 +85,8 @@ class _Process:
             )
         self._record = Record.new(settings.folder, _name_of(arguments))
         self._record.place = place
-        self._record.is_one_liner = self._record.name == "python -c"
+        is_worker = "--multiprocessing-fork" in arguments
+        self._record.is_one_liner = self._record.name == "python -c" and not is_worker
 
     def start(self) -> None:
         # The first to be registered runs last.
@@ -115,7 +115,7 @@ class _Process:
     def _begin_record(self) -> None:
         record, simulator, outputs = self._record, self._run.simulator, self._settings.outputs
         record.save()
-        _core.keep_last_words(simulator, os.fsencode(record.stem))
+        _core.keep_last_words(simulator, os.fsencode(record.stem), "snapshot" in outputs)
         if "html" in outputs:
             simulator.keep_history()
         if "trace" in outputs:
@@ -145,6 +145,8 @@ class _Process:
             self._save()
 
     def _save(self) -> None:
+        variable = VISIBLE_CARDS[self._run.profile.device_type]
+        self._record.visible_cards = os.environ.get(variable, "")
         cluster = self._run.cluster
         if cluster.cards > 1 and not cluster.is_supervised:
             self._record.place = Place(cluster.name, cluster.cards, cluster.peers.rank)
@@ -236,6 +238,7 @@ class _Process:
         run, record = self._run, self._record
         if not record.at_step_limit:
             record.outcome, record.error = run.ending(error)
+            record.ending_without_error = run.ending(None)
         if record.used_card or not record.is_forked:
             self._close_traces()
             with contextlib.suppress(OSError):
@@ -247,8 +250,7 @@ class _Process:
         simulator = self._run.simulator
         try:
             if "snapshot" in self._settings.outputs:
-                snapshot = snapshots.to_pytorch(simulator.snapshot(True))
-                snapshots.write(snapshot, self._record.file("snapshot"))
+                self._record.file("snapshot").write_bytes(simulator.snapshot(True))
             simulator.stop_trace()
             simulator.stop_kernel_trace()
         except (RuntimeError, OSError) as error:

@@ -86,9 +86,7 @@ def _on_path(name: str, variables: Mapping[str, str]) -> bool:
 
 
 def _is_shell_line(text: str) -> bool:
-    first, *rest = text.split() or [""]
-    starts_well = _ASSIGNMENT.match(first) or first in ("cd", "source") or _on_path(first, {})
-    return bool(rest and starts_well) and not os.access(text, os.F_OK)
+    return len(text.split()) > 1 and not os.access(text, os.F_OK)
 
 
 def _how_to_start(name: str, variables: Mapping[str, str]) -> list[str]:

@@ -43,6 +43,10 @@ class Record:
     concluded: bool = False
     outcome: int = 0
     error: str = ""
+    # The same if it exits with 0, which shows that `sys.last_value` was an error that it survived.
+    ending_without_error: tuple[int, str] = (0, "")
+    # The host's cards that it sees, if a variable lists them.
+    visible_cards: str = ""
     # A launcher's, by code: the text, and whether it is a warning.
     notes: dict[str, tuple[str, bool]] = dataclasses.field(default_factory=dict)
     # A launcher's: the processes that it stopped, because a rank had failed.
@@ -70,7 +74,7 @@ class Record:
     def matters(self) -> bool:
         """Whether the verdict would be wrong without it, unlike a helper that the job may kill."""
         is_own_program = not (self.is_forked or self.is_daemon or self.is_one_liner)
-        return self.used_card or (is_own_program and (self.has_framework or bool(self.place)))
+        return self.used_card or (is_own_program and self.has_framework)
 
 
 def read_all(job: Path) -> list[Record]:

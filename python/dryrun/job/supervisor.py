@@ -21,6 +21,7 @@ from dryrun.errors import SetupError
 from dryrun.job import forks, keeper, ranks, records, verdict
 from dryrun.job.environment import Settings
 from dryrun.job.program import Program
+from dryrun.reports import snapshots
 from dryrun.reports.outputs import Outputs
 from dryrun.runs import Options
 
@@ -63,10 +64,9 @@ def started(job: Job) -> Iterator[tuple[int, Callable[[], Result]]]:
         def result() -> Result:
             os.waitid(os.P_PID, process, os.WEXITED | os.WNOWAIT)
             mailbox.seek(0)
-            content = mailbox.read()
-            answer: Result | SetupError = (
-                pickle.loads(content) if content else SetupError("the job's keeper was killed")
-            )
+            if not (content := mailbox.read()):
+                raise SetupError("the process that kept the job was killed")
+            answer: Result | SetupError = pickle.loads(content)
             if isinstance(answer, SetupError):
                 raise answer
             return answer
@@ -156,10 +156,13 @@ def _hand_over(everyone: list[records.Record], name: str, path: Path) -> Iterato
         label = f"process{index}" if label in taken else label
         taken.add(label)
         target = path.with_stem(f"{path.stem}.{label}") if index else path
-        if not writer.concluded:
-            print(f"dryrun: {target} was not written: its process did not end", file=sys.stderr)
+        if not (writer.file(name).exists() and (writer.concluded or writer.file("last").exists())):
+            print(f"dryrun: {target} was not written: its process was killed", file=sys.stderr)
             continue
         try:
+            if name == "snapshot":
+                snapshots.write(snapshots.to_pytorch(writer.file(name).read_bytes()), target)
+                continue
             with writer.file(name).open("rb") as source, target.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
         except OSError as error:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 import signal
 from typing import Any
 
@@ -33,19 +34,19 @@ def merge(settings: Settings, records: list[Record], ending: Ending) -> bytes:
     parts = []
     clusters: dict[tuple[str, int], dict[tuple[int, bool], list[_Part]]]
     clusters = collections.defaultdict(lambda: collections.defaultdict(list))
+    renumbers = len({each.visible_cards for each in records if each.used_card}) > 1
     dismissed = {process for record in records for process in record.stopped}
     for record in records:
         stopping = _stopping(record, ending, at_step_limit)
         if record.pid in dismissed and not record.concluded:
             stopping = _Report.INTERRUPTED, "another rank failed"
-        part = _part_of(record, run, stopping)
+        part = _part_of(record, run, stopping, renumbers)
         if (place := record.place) and place.cards > 1:
             clusters[place.cluster, place.cards][place.rank, place.reported].append(part)
         elif record.matters or record.file("report").exists() or _has_failed(part):
             parts.append(part)
     parts += [_merge_ranks(ranks, cards) for (_, cards), ranks in clusters.items()]
-    if ending.interrupt:
-        reason = f"it was interrupted by {ending.interrupt.name}"
+    if reason := _why_unfinished(settings, ending):
         parts.insert(0, _Part(run.own_report(_Report.INTERRUPTED, reason), "the job", 0, 0))
     parts = parts or [_Part(run.own_report(_Report.FINISHED, ""), "the command", 0, 0)]
     failure = _describe(ending.status) if ending.status and not at_step_limit else ""
@@ -53,6 +54,22 @@ def merge(settings: Settings, records: list[Record], ending: Ending) -> bytes:
     for code, (text, is_warning) in _notes(settings, records, ending).items():
         report = _core.with_note(report, code, text, warning=is_warning)
     return report
+
+
+def _why_unfinished(settings: Settings, ending: Ending) -> str:
+    if ending.interrupt:
+        return f"it was interrupted by {ending.interrupt.name}"
+    if ending.gave_up:
+        return "work in the background had not reached a card after a minute; make the command wait"
+    remote = set(_skipped(settings)) - {"scp", "sftp"}
+    if any(settings.folder.glob("first-node-of-*")):
+        # They would have started the other nodes, for which this one's launcher stands.
+        remote -= {"ssh", "rsh", "pdsh"}
+    return f"what it gave to {min(remote)} did not run" if remote else ""
+
+
+def _skipped(settings: Settings) -> list[str]:
+    return sorted(path.name.partition("-")[2] for path in settings.folder.glob("skipped-*"))
 
 
 def _stopping(record: Record, ending: Ending, at_step_limit: bool) -> tuple[int, str] | None:
@@ -68,7 +85,8 @@ def _stopping(record: Record, ending: Ending, at_step_limit: bool) -> tuple[int,
     return _Report.INTERRUPTED, "it was still running, and idle, when the command had ended"
 
 
-def _part_of(record: Record, run: Run, stopping: tuple[int, str] | None) -> _Part:
+def _part_of(record: Record, run: Run, stopping: tuple[int, str] | None, renumbers: bool) -> _Part:
+    """With `renumbers`, cards get the host's numbers, because processes see different ones."""
     file = record.file("report" if record.concluded else "last")
     try:
         report = _Report.FromString(file.read_bytes())
@@ -83,6 +101,10 @@ def _part_of(record: Record, run: Run, stopping: tuple[int, str] | None) -> _Par
     if report is None or (record.is_forked and not record.used_card):
         report = _Report.FromString(run.own_report(outcome, error))
     report.outcome, report.error = outcome, error
+    visible = [int(number) for number in re.findall(r"\b\d{1,4}\b", record.visible_cards)]
+    for card in report.ranks:
+        if renumbers and card.device_index < len(visible):
+            card.device_index = visible[card.device_index]
     started = record.file("used").stat().st_mtime if record.used_card else ended
     return _Part(report.SerializeToString(), printable(record.name), started, ended)
 
@@ -90,7 +112,9 @@ def _part_of(record: Record, run: Run, stopping: tuple[int, str] | None) -> _Par
 def _own_ending(record: Record, last_words: Any) -> tuple[int, str]:
     outcome, error = record.outcome, record.error
     status = record.file("status").read_text() if record.file("status").exists() else ""
-    if not record.concluded and last_words is not None:
+    if record.concluded and status == "0":
+        outcome, error = record.ending_without_error
+    elif not record.concluded and last_words is not None:
         outcome, error = last_words.outcome, last_words.error
     elif outcome == _Report.FINISHED and record.matters:
         if status not in ("", "0"):
@@ -137,13 +161,14 @@ def _notes(
     settings: Settings, records: list[Record], ending: Ending
 ) -> dict[str, tuple[str, bool]]:
     notes = {code: note for record in records for code, note in record.notes.items()}
-    if skipped := sorted(path.name.partition("-")[2] for path in settings.folder.glob("skipped-*")):
+    if skipped := _skipped(settings):
         notes["remote_command"] = (
             f"the job's calls of {', '.join(skipped)} were skipped, because a dry run contacts no "
             "other host. Give it one node's command, whose launcher stands for all nodes.",
             True,
         )
-    left = {each.name for each in records if each.pid in ending.stopped and not each.concluded}
+    names = ending.stopped | {each.pid: each.name for each in records}
+    left = {names[process] for process in ending.stopped}
     if left and ending.status == 0 and not settings.step_limit_mark.exists():
         notes["left_running"] = (
             "these were still running when the command had ended, and were stopped: "

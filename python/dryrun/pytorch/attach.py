@@ -9,10 +9,9 @@ import torch
 from dryrun import _core
 from dryrun.errors import SetupError
 from dryrun.pytorch import compat, native, steps
-from dryrun.runs import Run
+from dryrun.runs import VISIBLE_CARDS, Run
 
 _CARDS_PER_HOST = 8
-_VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
 _UNSIMULATED_VARIABLES = {
     "npu": {
         "PYTORCH_NO_NPU_MEMORY_CACHING": "turns the caching allocator off",
@@ -102,7 +101,7 @@ def _note_ignored_variables(run: Run) -> None:
 
 def _device_counts(device_type: str) -> tuple[int, int]:
     """How many cards the program is told of, and how many it may name."""
-    listed = os.environ.get(_VISIBLE_DEVICES[device_type])
+    listed = os.environ.get(VISIBLE_CARDS[device_type])
     if listed is None:
         launched = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         return launched, max(launched, _CARDS_PER_HOST)

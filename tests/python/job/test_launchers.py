@@ -57,6 +57,7 @@ def test_a_remote_shell_is_skipped(shell):
     (shell.folder / "ssh").chmod(0o755)
     result = shell.dryrun("run", "bash", "-c", "./ssh 127.0.0.2 torchrun train.py")
     assert (result.status, result.stdout) == (1, "") and "ssh were skipped" in result.stderr
+    assert "what it gave to ssh did not run" in result.stderr
 
 
 @pytest.mark.parametrize(("started", "total", "stands_for"), [(2, 3, "1"), (1, 2, "0-1")])
@@ -72,6 +73,18 @@ def test_ranks_that_the_program_starts(tmp_path, started, total, stands_for):
     report = run_job(tmp_path, source, prelude="").check().report
     assert (len(report.ranks), report.ranks[-1].stands_for) == (started, stands_for)
     assert any("started only ranks 0 of 2" in note for note in report.notes) == (started == 1)
+
+
+def test_a_store_of_the_programs_own_stays_on_this_host(tmp_path):
+    source = """
+        import torch, torch.distributed as dist
+        store = dist.TCPStore("127.0.0.2", 0, 16, True)
+        dist.init_process_group("hccl", store=store, rank=0, world_size=16)
+        dist.all_reduce(torch.ones(1).npu())
+        print(store.host)
+    """
+    job = run_job(tmp_path, source, prelude="").check()
+    assert (job.stdout, job.stand_ins) == ("127.0.0.1\n", {0: "0-15"})
 
 
 def test_fit_varies_a_variable_of_a_command(shell):

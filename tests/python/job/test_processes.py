@@ -37,6 +37,7 @@ def job(tmp_path, source, **options):
         "env -i {python} where.py",
         "PYTHONPATH=elsewhere LD_PRELOAD= python where.py",
         "'cd . && PYTHONPATH=elsewhere python where.py'",
+        "'export A=1; python where.py'",
         "-- bash train.sh",
         "train.sh",
         "python -c 'import subprocess as s, sys; s.run([sys.executable, \"where.py\"], env={{}})'",
@@ -99,6 +100,15 @@ def test_processes_on_one_card_add_up_only_while_both_run(tmp_path):
         for process in [start(work), start(work)]: process.join()
     """
     assert job(tmp_path, source).status == 3
+    on_two_cards = """
+        both = multiprocessing.Barrier(2)
+        def work(card): os.environ["ASCEND_RT_VISIBLE_DEVICES"] = card; kept = hold(40); both.wait()
+        for process in [start(work, "2"), start(work, "5")]: process.join()
+    """
+    assert [card.device_index for card in job(tmp_path, on_two_cards).check().report.ranks] == [
+        2,
+        5,
+    ]
 
 
 LOSSES = {
@@ -108,6 +118,7 @@ LOSSES = {
     "was killed": "start(lambda: (hold(1), os.kill(os.getpid(), 9))).join()",
     "Terminated": "start(lambda: (hold(1), signal.raise_signal(15), time.sleep(60))).join()",
     "KeyError": "open('b.py', 'w').write('{}[0]'); os.system('python b.py')",
+    "AttributeError": "if __name__ == '__main__':\n def f(): 0\n start(f, how='spawn').join()",
     "interrupted": "try: signal.raise_signal(2)\nexcept KeyboardInterrupt: pass",
     "Segmentation fault": "ctypes.string_at(0)",
     # Tuples are hashed with no check of the stack's depth.
@@ -130,10 +141,12 @@ def test_an_error_raised_for_running_out_of_memory_is_out_of_memory(tmp_path):
 def test_helpers_may_fail_or_be_killed(tmp_path):
     source = """
         subprocess.run([sys.executable, "-c", "import flash_attn"])
+        subprocess.run([sys.executable, "-m", "json.tool", "/dev/null"])
+        sys.last_value = KeyError("as pytest leaves after an expected failure")
         sleeper = start(time.sleep, 600); sleeper.kill(); sleeper.join()
         for batch in torch.utils.data.DataLoader(range(4), num_workers=2): batch.npu()
     """
-    assert job(tmp_path, source).check().report.fits
+    assert job(tmp_path, source, cards=2).check().report.fits
 
 
 def test_exit_handlers_still_have_the_card_and_stdout_may_be_replaced(shell):
@@ -161,14 +174,16 @@ def test_the_step_limit_in_a_child_ends_the_job(shell):
         """,
         "train.py",
     )
-    result = shell.dryrun("run", "--steps", "2", "python train.py; echo evaluating; exit 9")
+    result = shell.dryrun("run", "--steps=2", "--snapshot=s", "python train.py; echo next; exit 9")
     assert (result.status, result.stdout) == (0, ""), result.stderr
-    assert "in the first 2 steps" in result.stderr
+    assert "in the first 2 steps" in result.stderr and (shell.folder / "s").stat().st_size
 
 
 def test_work_in_the_background_counts_and_nothing_outlives_the_job(shell):
     shell.write("import torch; torch.empty(2**40, device='npu')", "train.py")
-    shell.write("setsid sleep 600 >/dev/null 2>&1 & echo $!; nohup python train.py &", "a.sh")
+    shell.write(
+        "setsid sleep 600 >/dev/null 2>&1 & echo $!; (sleep 1; nohup python train.py) &", "a.sh"
+    )
     result = shell.dryrun("run", "bash", "a.sh")
     assert result.status == 3 and ends_soon(result.stdout.strip()), result.stderr
 

@@ -24,12 +24,14 @@ class _FrameworkGuard:
         if name in ("torch", "mindspore") and importlib.machinery.PathFinder.find_spec(name):
             _refuse(
                 f"the job runs {name} under {sys.executable}, which cannot import dryrun; "
-                "install npu-dryrun there too"
+                "install this release of npu-dryrun there too, and let no other module hide it"
             )
 
 
 def _attach() -> None:
-    if importlib.util.find_spec("dryrun") is None:
+    spec = importlib.util.find_spec("dryrun")
+    # It may be an older release, or a module of the user's with the same name.
+    if not (spec and spec.origin and Path(spec.origin).with_name("job").is_dir()):
         sys.meta_path.insert(0, _FrameworkGuard())
         return
     try:

@@ -99,6 +99,8 @@ def _creator(backend: str) -> Wrapper:
 
 def _join(run: runs.Run, rank: int, cards: int, store: Any) -> None:
     if run.options.cards is None:
+        if cards > 1 and run.cluster.present is None:
+            _call_roll(run, "a store of the program's", rank, cards)
         run.cluster.cards = cards
         run.cluster.peers = (
             StorePeers(rank, run.cluster.present or range(cards), store) if cards > 1 else Peers(0)
@@ -164,18 +166,32 @@ def _rendezvous(
         if cluster.roll_call is None:
             return original(url, rank, world_size, **kwargs)
         address = f"{url.partition('?')[0]} {os.environ.get('MASTER_PORT')}"
-        cluster.name, cluster.present = cluster.roll_call(address, rank, cards)
-        if len(cluster.present) < cards:
-            run.warn(
-                "ranks_not_started",
-                f"the job started only ranks {_core.format_ranks(cluster.present)} of {cards} "
-                "here, and the others are taken to need the same. With --cards or a launcher, "
-                "ranks that differ are found and run.",
-            )
+        _call_roll(run, address, rank, cards)
         return iter([(dist.FileStore(str(run.scratch / f"store-{cluster.name}")), rank, cards)])
     path = run.scratch / f"store-{cluster.name}-{cluster.worlds_made()}"
     store = dist.FileStore(str(path)) if cluster.is_supervised else dist.HashStore()
     return iter([(store, rank, cards)])
+
+
+def _call_roll(run: runs.Run, address: str, rank: int, cards: int) -> None:
+    cluster = run.cluster
+    if cluster.roll_call is None:
+        return
+    cluster.name, cluster.present = cluster.roll_call(address, rank, cards)
+    if len(cluster.present) < cards:
+        run.warn(
+            "ranks_not_started",
+            f"the job started only ranks {_core.format_ranks(cluster.present)} of {cards} "
+            "here, and the others are taken to need the same. With --cards or a launcher, "
+            "ranks that differ are found and run.",
+        )
+
+
+def _store_on_this_host(original: Wrapper, store: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A store that the program makes itself must not reach a real master, or wait for all ranks."""
+    names = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers")
+    kwargs |= dict(zip(names, args, strict=False), host_name="127.0.0.1", wait_for_workers=False)
+    original(store, **kwargs)
 
 
 def _make_npu_mesh(original: Wrapper, /, *args: Any, **kwargs: Any) -> None:
@@ -246,6 +262,12 @@ PATCHES = [
     Wrap(ACCURACY, f"{_C10D}:_store_based_barrier", _wait_in_store, copies=False),
     # TORCH_DISTRIBUTED_DEBUG=DETAIL would check collectives over a real gloo group.
     Replace(ACCURACY, f"{_C10D}:_create_process_group_wrapper", lambda wrapped_pg, **_: wrapped_pg),
+    Wrap(
+        SAFETY,
+        "torch.distributed:TCPStore.__init__",
+        _store_on_this_host,
+        when=lambda run: run.cluster.roll_call is not None,
+    ),
     Wrap(SAFETY, f"{_C10D}:rendezvous", _rendezvous, copies=False),
     *(
         Wrap(ACCURACY, check, _while_on(native.module.set_ranks_agree))
