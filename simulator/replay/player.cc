@@ -49,8 +49,11 @@ class Player {
   Attempt attempt() const {
     // A memory fraction and early rejection refuse without asking the driver.
     const bool asks = options_.config.memory_fraction >= 1 && !options_.config.reject_early;
-    const Bytes next = std::min(driver_.least_refused(), held_at_start_);
-    return {!result_.failure, asks ? next : options_.capacity + (options_.capacity / 200),
+    const Bytes nearby = options_.capacity + (options_.capacity / 400) + 1;
+    // An expandable segment's addresses grow with the card, which can change the layout too.
+    const Bytes next = std::min({driver_.least_refused(), held_at_start_,
+                                 options_.config.expandable_segments ? nearby : kUnlimited});
+    return {!result_.failure, asks ? next : nearby,
             static_cast<int64_t>(index_ + recording_.segments.size())};
   }
 

@@ -96,7 +96,11 @@ class RequestLog::Replayer {
     // A memory fraction and early rejection refuse without asking the driver.
     const bool asks = !allocator_.Limit() && !allocator_.config().reject_early;
     const Bytes capacity = driver_.capacity();
-    return {served_, asks ? driver_.least_refused() : capacity + (capacity / 200), work_};
+    const Bytes nearby = capacity + (capacity / 400) + 1;
+    // An expandable segment's addresses grow with the card, which can change the layout too.
+    const Bytes next = std::min(driver_.least_refused(),
+                                allocator_.config().expandable_segments ? nearby : kUnlimited);
+    return {served_, asks ? next : nearby, work_};
   }
 
  private:

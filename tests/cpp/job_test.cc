@@ -121,7 +121,7 @@ TEST(Job, ALongListOfFilesIsShortened) {
   files.set_why_not_kernel("no user namespaces");
   for (int i = 0; i < 8; ++i) files.add_left(absl::StrCat("log", i));
   files.set_more_left(100);
-  EXPECT_THAT(RenderText(JobOf(report)), AllOf(HasSubstr("inside Python only: no user namespaces"),
+  EXPECT_THAT(RenderText(JobOf(report)), AllOf(HasSubstr("the Python layer: no user namespaces"),
                                                HasSubstr("left on disk: log4\n  and 103 more\n")));
 }
 
