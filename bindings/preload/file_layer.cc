@@ -137,14 +137,34 @@ bool IsExempt(const Path& path) {
          IsListed("exempt", path);
 }
 
-bool IsMade(const Path& path) {
-  const mode_t marker = ModeOf(InState("made", path));
-  return marker == 0 ? errno == ENOTDIR : !S_ISDIR(marker);
+Path MarkerOf(const Path& path) {
+  const char* name = std::strrchr(path.c_str(), '/');
+  return InState("made",
+                 Path(Parent(path).c_str(), "/.dryrun-made", name == nullptr ? "/." : name));
+}
+
+bool IsMade(const Path& path) { return S_ISREG(ModeOf(MarkerOf(path))); }
+
+// Whether a new file at `path` would change an older SQLite database or Git repository.
+bool JoinsOlder(const Path& path) {
+  const auto is_kept_before = [&](const char* end) {
+    Path whole = path;
+    whole.data()[end - path.c_str()] = '\0';
+    return ModeOf(whole) != 0 && !IsMade(whole) && !IsExempt(path) && !IsListed("allowed", whole);
+  };
+  const char* dash = std::strrchr(path.c_str(), '-');
+  for (const char* suffix : {"-wal", "-shm", "-journal"}) {
+    if (dash != nullptr && std::strcmp(dash, suffix) == 0 && dash[-1] != '/' &&
+        is_kept_before(dash))
+      return true;
+  }
+  const char* git = std::strstr(path.c_str(), "/.git/");
+  return git != nullptr && is_kept_before(git + std::strlen("/.git"));
 }
 
 // Whether the job may really change or make `place`. If so, notes that it does.
 bool Claim(const Place& place) {
-  if (!(place.actual == place.path)) return false;
+  if (!(place.actual == place.path) || (place.mode == 0 && JoinsOlder(place.path))) return false;
   if (place.mode == 0 && S_ISDIR(ModeOf(Parent(place.path)))) NoteMade(place.path);
   if (place.mode == 0 || IsMade(place.path) || IsExempt(place.path)) return true;
   if (!IsListed("allowed", place.path)) return false;
@@ -162,7 +182,15 @@ bool IsOwn(const Place& place) {
 // The job removed `path`, and the next file of that name may be somebody else's.
 void Release(const Path& path) {
   const char* suffix = std::strrchr(path.c_str(), '.');
-  if (suffix == nullptr || std::strcmp(suffix, ".lock") != 0) unlink(InState("made", path).c_str());
+  if (suffix == nullptr || std::strcmp(suffix, ".lock") != 0) unlink(MarkerOf(path).c_str());
+}
+
+// Of what is inside a folder that was renamed.
+void MoveMarkers(const Path& source, const Path& target) {
+  const Path markers = InState("made", target);
+  RemoveTree(markers);
+  MakeParents(markers);
+  rename(InState("made", source).c_str(), markers.c_str());
 }
 
 Place FolderOf(const Place& place) {
@@ -335,8 +363,7 @@ bool Locate(int folder, const char* name, bool follow, Place& place) {
 
 void NoteMade(const Path& path) {
   if (IsMade(path) || IsExempt(path)) return;
-  const Path marker = InState("made", path);
-  if (S_ISDIR(ModeOf(marker))) RemoveTree(marker);
+  const Path marker = MarkerOf(path);
   MakeParents(marker);
   close(open(marker.c_str(), O_WRONLY | O_CREAT, 0600));
 }
@@ -387,7 +414,9 @@ int Remove(Place& place, bool folder) {
   if (S_ISDIR(place.mode) != folder) return folder ? ENOTDIR : EISDIR;
   if (const int error = folder ? CheckEmpty(place) : 0) return error;
   if (!Claim(place)) return Hide(place);
-  if ((folder ? rmdir : unlink)(place.path.c_str()) != 0) return errno;
+  // A folder that looks empty may still hold somebody else's files.
+  if ((folder ? rmdir : unlink)(place.path.c_str()) != 0)
+    return errno == ENOTEMPTY ? Hide(place) : errno;
   RemoveTree(ShadowOf(place));
   Release(place.path);
   return 0;
@@ -412,6 +441,7 @@ int Move(Place& source, Place& target) {
   if (is_plain && Claim(source) && Claim(target)) {
     if (rename(source.path.c_str(), target.path.c_str()) != 0) return errno;
     Release(source.path);
+    if (is_folder) MoveMarkers(source.path, target.path);
     return 0;
   }
   if (is_folder) return MoveFolder(source, target);

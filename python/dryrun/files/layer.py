@@ -3,7 +3,8 @@
 New files are real, so that native code and other programs find them. Two trees in the job's state
 folder mirror the file system, and bindings/preload/file_layer.cc reads and writes them too:
 
-    made/PATH    an empty file, if the job made PATH. All that is inside PATH is the job's too.
+    made/FOLDER  holds .dryrun-made, which has an empty file for each name that the job made in
+                 FOLDER. Other files there are somebody else's, even if the job made FOLDER.
     shadow/PATH  what the job sees in place of PATH. A FIFO means that it was removed, and a link
                  that starts with /proc/self/root is an older file under a new name.
 
@@ -14,14 +15,22 @@ import contextlib
 import dataclasses
 import errno
 import os
+import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from dryrun.files import disk
 from dryrun.files.state import State
 
 _ALIAS = "/proc/self/root"
 _MOST_LINKS = 40
+_MARKERS = "/.dryrun-made"
+_PARTS = (re.compile(r"(.*[^/])-(wal|shm|journal)$"), re.compile(r"(.*?/\.git)/"))
+
+
+def wholes(path: str) -> list[str]:
+    """The SQLite database or Git repository that a new file at `path` would change."""
+    return [match[1] for part in _PARTS if (match := part.match(path)) and disk.mode_of(match[1])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,11 +113,19 @@ class Layer:
         is_system = path.startswith(("/dev/", "/proc/", "/sys/")) and "/dev/shm/" not in path
         return is_system or "/__pycache__/" in path or disk.is_within(path, self.exempt)
 
+    def _marker(self, path: str) -> str:
+        folder, _, name = path.rpartition("/")
+        return f"{self._made}{folder}{_MARKERS}/{name}"
+
     def _is_made(self, path: str) -> bool:
-        try:
-            return not stat.S_ISDIR(os.lstat(self._made + path).st_mode)
-        except OSError as error:
-            return error.errno == errno.ENOTDIR
+        return stat.S_ISREG(disk.mode_of(self._marker(path)))
+
+    def made(self) -> Iterator[str]:
+        """What the job made, and is still there."""
+        for marker in disk.tree(self._made):
+            folder, is_marker, name = marker.removeprefix(self._made).rpartition(f"{_MARKERS}/")
+            if is_marker and disk.mode_of(path := f"{folder}/{name}"):
+                yield path
 
     def claim(self, path: str) -> bool:
         """Whether the job may really change or make `path`. If so, notes that it does."""
@@ -116,11 +133,12 @@ class Layer:
         if self.is_exempt(path) or self._is_made(path):
             return True
         if not exists:
+            for whole in wholes(path):
+                if not (self._is_made(whole) or disk.is_within(whole, self._allowed)):
+                    return False
             if os.path.isdir(os.path.dirname(path)):
-                if disk.is_folder(self._made + path):
-                    disk.remove_tree(self._made + path)
-                os.makedirs(os.path.dirname(self._made + path), exist_ok=True)
-                os.close(os.open(self._made + path, os.O_WRONLY | os.O_CREAT))
+                os.makedirs(os.path.dirname(self._marker(path)), exist_ok=True)
+                os.close(os.open(self._marker(path), os.O_WRONLY | os.O_CREAT))
             return True
         if is_allowed := disk.is_within(path, self._allowed):
             self._state.add("changed", path)
@@ -131,7 +149,7 @@ class Layer:
         # Other processes of the job race for a lock file.
         if not path.endswith(".lock"):
             with contextlib.suppress(OSError):
-                os.unlink(self._made + path)
+                os.unlink(self._marker(path))
 
     def _is_real(self, place: Place) -> bool:
         return place.actual == place.path and self.claim(place.path)
@@ -197,7 +215,8 @@ class Layer:
             raise disk.error(errno.ENOTDIR if folder else errno.EISDIR, place.path)
         if folder and self.entries(place):
             raise disk.error(errno.ENOTEMPTY, place.path)
-        if self._is_real(place):
+        # A folder that looks empty may still hold somebody else's files.
+        if self._is_real(place) and not (folder and disk.names_in(place.path)):
             (os.rmdir if folder else os.unlink)(place.path)
             disk.remove_tree(self._shadow + place.path)
             self._release(place.path)
@@ -241,6 +260,10 @@ class Layer:
         if is_plain and self._is_real(source) and self._is_real(target):
             os.rename(source.path, target.path)
             self._release(source.path)
+            if is_folder and disk.mode_of(self._made + source.path):
+                disk.remove_tree(markers := self._made + target.path)
+                os.makedirs(os.path.dirname(markers), exist_ok=True)
+                os.rename(self._made + source.path, markers)
         elif is_folder:
             if not target.mode:
                 self.make_folder(target, stat.S_IMODE(source.mode))

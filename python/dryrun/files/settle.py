@@ -1,17 +1,21 @@
 """After a job: leaves on disk the new files that may stay, and says what became of the rest."""
 
+import collections
 import contextlib
 import dataclasses
 import os
 import re
 import stat
 
-from dryrun.files import checkpoints, disk, kernel
+from dryrun.files import checkpoints, disk, kernel, layer
 from dryrun.files.state import State
 
 _UNLISTED = re.compile(r"/__pycache__(/|$)|\.lock$|/\.locks/")
 # What a killed process leaves of its semaphores and shared tensors.
 _SHARED_MEMORY = re.compile(r"/dev/shm/(sem\.|psm_|torch_|__KMP_)")
+# A tool's cache. More than a few files in one are listed as the folder.
+_TOOL_CACHE = re.compile(r".*?/(\.cache/[^/]+|var/cache/[^/]+|\.ccache)(?=/)")
+_FEW = 3
 
 
 @dataclasses.dataclass
@@ -34,6 +38,10 @@ class _Changes:
 def settle(state: State, keep: bool) -> Outcome:
     outcome = (_settle_overlays if state.layers else _settle_python_layer)(state, keep)
     diverted = {entry for entry in outcome.diverted if not _UNLISTED.search(entry[1])}
+    caches = collections.Counter(
+        (action, match[0]) for action, path in diverted if (match := _TOOL_CACHE.match(path))
+    )
+    diverted.update(entry for entry, count in caches.items() if count > _FEW)
     return Outcome(
         sorted(path for path in outcome.left if not _UNLISTED.search(path)),
         sorted({path for path in outcome.changed if not _UNLISTED.search(path)}),
@@ -66,27 +74,44 @@ def _unwanted(state: State, changes: _Changes, others: set[str], keep: bool) -> 
     return dropped & new.keys()
 
 
+def _has_changed(path: str, since_ns: int) -> bool:
+    try:
+        return os.lstat(path).st_ctime_ns >= since_ns
+    except OSError:
+        return True
+
+
+def _parts_of_older(changes: _Changes, allowed: list[str], spared: set[str]) -> set[str]:
+    """The new paths that would change a database or repository which must stay as it is."""
+    return {
+        path
+        for path in changes.new
+        for whole in layer.wholes(path)
+        if whole not in changes.new and (whole in spared or not disk.is_within(whole, allowed))
+    }
+
+
 def _settle_python_layer(state: State, keep: bool) -> Outcome:
     """New files are already real, so the unwanted ones are removed."""
-    changes, outcome = _Changes(), Outcome(changed=state.read("changed"))
-    made, shadow, exempt = f"{state.folder}/made", f"{state.folder}/shadow", state.read("exempt")
-    for marker in disk.tree(made):
-        if not disk.is_folder(marker):
-            changes.new.update((path, path) for path in disk.tree(marker.removeprefix(made)))
+    changed, started = set(state.read("changed")), state.started_ns
+    changes = _Changes(new={path: path for path in layer.Layer(state).made()})
+    outcome = Outcome(changed=[path for path in changed if _has_changed(path, started)])
+    shadow, exempt = f"{state.folder}/shadow", state.read("exempt")
     for at in disk.tree(shadow):
         mode, path = disk.mode_of(at), at.removeprefix(shadow)
         if stat.S_ISFIFO(mode):
             changes.removed.append(path)
         elif not stat.S_ISDIR(mode) and disk.signature(at) != disk.signature(path):
             changes.replaced[path] = at
-    saved, started, changed = set(state.read("checkpoints")), state.started_ns, set(outcome.changed)
+    saved = set(state.read("checkpoints"))
     for path in list(changes.new):
-        # Something that was not watched may have moved one of the user's files into a new folder.
+        # One of the user's files may really have been renamed.
         is_older = not disk.is_folder(path) and (disk.signature(path) or (0, 0))[1] < started
         if (is_older and path not in saved) or path in changed or disk.is_within(path, exempt):
             del changes.new[path]
             outcome.left += [path] if is_older and path not in changed else []
-    for path in sorted(_unwanted(state, changes, set(), keep), reverse=True):
+    parts = _parts_of_older(changes, state.read("allowed"), set())
+    for path in sorted(_unwanted(state, changes, parts, keep), reverse=True):
         with contextlib.suppress(OSError):
             (os.rmdir if disk.is_folder(path) else os.unlink)(path)
             outcome.diverted.append(("write", path))
@@ -105,14 +130,18 @@ def _settle_overlays(state: State, keep: bool) -> Outcome:
     for folder, upper in state.layers.items():
         _read_overlay(folder, upper, changes, is_new=False, is_opaque=False)
     allowed = state.read("allowed") if keep else []
-    moved, stranded = _moved_files(changes, allowed)
-    unwanted = _unwanted(state, changes, moved, keep)
+    spared = _spared_files(changes, allowed, state.started_ns)
+    moved, stranded = _moved_files(changes, allowed, spared)
+    unwanted = _unwanted(state, changes, moved | _parts_of_older(changes, allowed, spared), keep)
     # An older file that really loses its name must get the new one.
     unwanted -= {at for path in stranded for at in (path, *disk.ancestors(path))}
     private = set(state.read("private"))
     for path in changes.removed:
         if disk.is_within(path, allowed):
-            disk.remove_tree(path)
+            for each in sorted(set(disk.tree(path)) - spared, reverse=True):
+                with contextlib.suppress(OSError):
+                    (os.rmdir if disk.is_folder(each) else os.unlink)(each)
+                    outcome.changed += [] if spared.isdisjoint(disk.ancestors(each)) else [each]
         if disk.mode_of(path):
             outcome.diverted.append(("removal", path))
         else:
@@ -120,7 +149,7 @@ def _settle_overlays(state: State, keep: bool) -> Outcome:
     for path, at in changes.replaced.items():
         is_allowed = disk.is_within(path, allowed) and path not in private
         is_bytecode = "/__pycache__/" in path and not disk.is_folder(path)
-        if (is_allowed or is_bytecode) and _make_real(at, path):
+        if (is_allowed or is_bytecode) and path not in spared and _make_real(at, path):
             outcome.changed.append(path)
         else:
             outcome.diverted.append(("write", path))
@@ -157,10 +186,33 @@ def _read_overlay(
             changes.replaced[path] = at
 
 
-def _moved_files(changes: _Changes, allowed: list[str]) -> tuple[set[str], set[str]]:
+def _spared_files(changes: _Changes, allowed: list[str], started_ns: int) -> set[str]:
+    """The real paths that must stay as they are, although the job is allowed to change them."""
+    tops = [top for top in (*changes.removed, *changes.replaced) if disk.is_within(top, allowed)]
+    real = {path: disk.signature(path) for top in tops for path in disk.tree(top)}
+    # Another process wrote these meanwhile.
+    found = {path for path in real if _has_changed(path, started_ns)}
+    spared: set[str] = set()
+    while True:
+        spared |= found | {at for path in found for at in disk.ancestors(path) if at in real}
+        diverted = {
+            disk.signature(each)
+            for path, at in changes.replaced.items()
+            if path in spared or path not in real
+            for each in disk.tree(at)
+            if not disk.is_folder(each)
+        }
+        # These were moved onto a file that stays as it is, and would be nowhere.
+        if not (found := {path for path in real.keys() - spared if real[path] in diverted}):
+            return spared
+
+
+def _moved_files(
+    changes: _Changes, allowed: list[str], spared: set[str]
+) -> tuple[set[str], set[str]]:
     """The new paths that are older files renamed: those that keep their old name, and the rest."""
     displaced = {
-        disk.signature(path): disk.is_within(path, allowed)
+        disk.signature(path): disk.is_within(path, allowed) and path not in spared
         for top in (*changes.removed, *changes.replaced)
         for path in disk.tree(top)
         if not disk.is_folder(path)
