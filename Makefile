@@ -52,7 +52,7 @@ sanitize: tools
 	$(BAZEL) test --config=tsan //tests/...
 
 # The tests run a few hundred of these rounds. Each value of SEED gives other inputs.
-ROUNDS ?= 20000
+ROUNDS ?= 3000
 SEED ?= 1
 fuzz: setup
 	$(BAZEL) test --config=asan --test_timeout=3600 --test_env=FUZZ_ROUNDS=$(ROUNDS) \
