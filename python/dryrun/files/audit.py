@@ -20,6 +20,8 @@ class Change:
     writes: bool
     # Whether the call changes anything, given the mode of what is there, which is 0 for nothing.
     applies_to: Callable[[int], bool]
+    # For the new name in a rename or a link, the old one.
+    source: str
 
 
 def _file_or_nothing(mode: int) -> bool:
@@ -71,6 +73,7 @@ def listen(listener: Callable[[Change], None]) -> None:
 def _changes(event: str, arguments: tuple[Any, ...]) -> Iterator[Change]:
     if event == "open" and not arguments[2] & WRITE_FLAGS:
         return
+    source = ""
     for position, folder, follows, writes, applies_to in _PATHS[event]:
         name = arguments[position]
         if isinstance(name, int):
@@ -82,7 +85,8 @@ def _changes(event: str, arguments: tuple[Any, ...]) -> Iterator[Change]:
             start = -1 if folder is None else arguments[folder]
             if "\0" not in name:
                 path = os.path.join(path_of(start), name) if start >= 0 else name
-                yield Change(event, path, follows, writes, applies_to)
+                yield Change(event, path, follows, writes, applies_to, source)
+                source = path
 
 
 def database_file(name: Any) -> str:

@@ -12,6 +12,8 @@ from dryrun.patching import SPEED, Wrap, Wrapper
 
 def _copy_file(original: Wrapper, src: Any, dst: Any, **kwargs: Any) -> Any:
     """A plain copy would fill in the holes of a checkpoint."""
+    if not isinstance(src, int) and not isinstance(dst, int):
+        process.follow_checkpoints(os.fsdecode(src), os.fsdecode(dst))
     is_plain = kwargs.get("follow_symlinks", True) or not os.path.islink(src)
     if not (is_plain and os.path.isfile(src) and disk.is_sparse(os.stat(src))):
         return original(src, dst, **kwargs)

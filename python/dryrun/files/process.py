@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from dryrun.files import audit, disk, kernel
+from dryrun.files import audit, checkpoints, disk, kernel
 from dryrun.files.layer import Layer
 from dryrun.files.state import State
 
@@ -150,6 +150,7 @@ def exempt(path: AnyPath) -> None:
 
 def note_checkpoint(path: str, follow: bool = True) -> None:
     state, layer = protections[-1].state, protections[-1].layer
+    audit.listen(on_change)
     was_saving, thread.is_saving = thread.is_saving, False
     try:
         with bypassed():
@@ -162,10 +163,22 @@ def note_checkpoint(path: str, follow: bool = True) -> None:
         thread.is_saving = was_saving
 
 
+def follow_checkpoints(source: str, target: str) -> None:
+    """Notes those that are moved or copied to a download cache, where they would pass as real."""
+    with bypassed():
+        target = audit.real_path(target, follow=False)
+        if checkpoints.DOWNLOADS.search(f"{target}/"):
+            state, source = protections[-1].state, audit.real_path(source, follow=False)
+            saved = [at for at in state.read("checkpoints") if disk.is_within(at, [source])]
+            state.add("checkpoints", *(target + at.removeprefix(source) for at in saved))
+
+
 def on_change(change: audit.Change) -> None:
     """Python is about to make a change, by whichever reference to a function."""
     if thread.is_saving and change.writes and protections:
         note_checkpoint(change.path, change.follows)
+    elif change.source and protections:
+        follow_checkpoints(change.source, change.path)
     if (layer := active_layer()) and not is_guarded():
         with bypassed():
             path = audit.real_path(change.path, change.follows)

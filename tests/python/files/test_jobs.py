@@ -221,3 +221,36 @@ def test_what_belongs_to_a_checkpoint(job):
 def test_allowing_a_missing_path_is_an_error(shell):
     result = shell.dryrun("run", "--allow-writes", "typo", "true")
     assert result.status == 2 and "typo" in result.stderr
+
+
+def test_saves_leave_caches_and_archives_but_downloads_and_logs_stay(job):
+    caches = ["models--a--b/snapshots/x", ".cache/modelscope", "hub/checkpoints"]
+    runs = ["runs/lr3e-4_epochs10", "runs/max_steps1000"]
+    source = f"""
+        import os, pathlib, shutil
+        from dryrun import files
+
+        def save(path):
+            pathlib.Path(files.writable(path)).write_bytes(b"PK\\3\\4 archive/data.pkl")
+
+        for folder in {caches + runs}:
+            os.makedirs(folder)
+            pathlib.Path(folder, "train.log" if "runs" in folder else "real.pth").touch()
+            for name in ("converted.pth", "pytorch_model.bin", "w.tmp"):
+                save(f"{{folder}}/{{name}}")
+            os.rename(f"{{folder}}/w.tmp", f"{{folder}}/w.pt")
+            save("draft")
+            shutil.copy("draft", f"{{folder}}/copied.pt")
+            os.rename("draft", f"{{folder}}/moved.pt")
+        for number in range(5):
+            pathlib.Path(f".cache/tool/{{number}}").write_text("made up")
+        for kind in ("zip", "gztar"):
+            shutil.make_archive("packed", kind, "runs")
+            shutil.make_archive("plain", kind, ".cache/tool")
+    """
+    job.write(older := {f".cache/tool/{number}": "real" for number in range(5)})
+    job.python(source)
+    kept = [*(f"{at}/real.pth" for at in caches), *(f"{at}/train.log" for at in runs)]
+    assert job.files().keys() == {*kept, *older, "plain.zip", "plain.tar.gz"}
+    diverted = [entry["target"] for entry in job.report["diverted"]]
+    assert [at for at in diverted if "/.cache/tool" in at] == [f"{job.folder}/.cache/tool"]
