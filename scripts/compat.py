@@ -5,6 +5,7 @@ With no names, it runs all of them. Each result replaces its row in docs/release
 
 import argparse
 import dataclasses
+import functools
 import runpy
 import subprocess
 import sys
@@ -51,22 +52,28 @@ def call(*command: object) -> None:
     subprocess.run([str(part) for part in command], cwd=ROOT, check=True)
 
 
+@functools.cache
+def build_wheel(python: str) -> Path:
+    call("scripts/wheel.sh", python)
+    wheels = ROOT.glob(f"dist/*-cp{python.replace('.', '')}-*.whl")
+    return max(wheels, key=lambda wheel: wheel.stat().st_mtime)
+
+
 def install(name: str) -> Path:
     """Returns the environment's Python."""
     wanted, folder, uv = ENVIRONMENTS[name], FOLDER / name, ROOT / ".venv/bin/uv"
     python = folder / "bin/python"
+    wheel = build_wheel(wanted.python)
     if wanted.conda:
         call("scripts/setup.sh", "conda", folder, f"python={wanted.python}", *wanted.conda)
     elif not python.exists():
-        base = FOLDER / f"python{wanted.python}"
-        call("scripts/setup.sh", "conda", base, f"python={wanted.python}")
-        call(uv, "venv", "-q", "--python", base / "bin/python", folder)
+        base = ROOT / f"build/manylinux/python{wanted.python}/bin/python"
+        call(uv, "venv", "-q", "--python", base, folder)
     add = (uv, "pip", "install", "-q", "--python", python)
-    groups = ("--extra", "examples", "--group", "build", "--group", "test")
-    call(*add, "--compile-bytecode", "-r", "pyproject.toml", *groups, *wanted.requirements)
     call(
-        *add, "--no-deps", "--no-build-isolation", "--reinstall", f"-Cbuild-dir={folder}-core", "."
+        *add, "-r", "pyproject.toml", "--extra", "examples", "--group", "test", *wanted.requirements
     )
+    call(*add, "--no-deps", "--reinstall", wheel)
     call(python, "-m", "dryrun.pytorch.build")
     return python
 
