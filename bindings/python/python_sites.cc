@@ -24,6 +24,9 @@ constexpr uint64_t kFirstHash = 0x9e3779b97f4a7c15;
 
 // Written during start-up, with the GIL.
 struct Rules {
+  // Python makes a script's path absolute, and reports name it as the user did.
+  std::string script_path;
+  std::string script_name;
   std::vector<std::string> framework_folders;
   // Parts of those that read values for their own ends.
   std::vector<std::string> library_folders;
@@ -106,6 +109,7 @@ StackId InternCurrentStack(const Rules& rules) {
                 .function = Text(at.code()->co_name)};
     hash = Mix(hash, at.code(), frame.line);
     frame.origin = OriginOf(frame.file, rules);
+    if (frame.file == rules.script_path) frame.file = rules.script_name;
     frame.reads_for_itself = std::ranges::any_of(
         rules.library_folders,
         [&frame](const auto& folder) { return frame.file.starts_with(folder); });
@@ -199,6 +203,10 @@ Site PythonSite() {
 void BindSites(py::module_& module) {
   SetSiteSource(PythonSite);
   Rules& rules = GetState().rules;
+  module.def("name_script", [](const py::str& path, const py::str& name) {
+    GetState().rules.script_path = Text(path);
+    GetState().rules.script_name = Text(name);
+  });
   module.def("set_standard_library",
              [&rules](const std::string& folder) { rules.standard_library = folder; });
   module.def("add_framework_folder",

@@ -8,7 +8,9 @@ import atexit
 import dataclasses
 import functools
 import json
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -84,6 +86,8 @@ def _server():
 
 
 def _serve():
+    # A shell that runs the tests in the background has it ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     with dryrun.simulate():
@@ -93,6 +97,7 @@ def _serve():
     for request in sys.stdin:
         folder, arguments, snapshot, options = json.loads(request)
         os.chdir(folder)
+        multiprocessing.process.ORIGINAL_DIR = folder
         for number, name in ((1, "stdout"), (2, "stderr")):
             with Path(name).open("w") as file:
                 os.dup2(file.fileno(), number)

@@ -49,9 +49,9 @@ def watch(settings: Settings, root: int) -> Ending:
 
 
 def signals() -> set[signal.Signals]:
-    """One that is ignored, as SIGHUP is under nohup, stays so."""
-    heeded = {number for number in forks.STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN}
-    return heeded | {signal.SIGCHLD, signal.SIGTERM}
+    """Under nohup, SIGHUP stays ignored."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return {signal.SIGCHLD, *forks.STOP_SIGNALS} - ({signal.SIGHUP} if is_ignored else set())
 
 
 class _Keeper:

@@ -28,6 +28,8 @@ _FRAMEWORKS = ("torch", "mindspore")
 
 def attach() -> None:
     """Called before the program's first line."""
+    if not sys.argv[0].startswith(("/", "-")):
+        _core.name_script(f"{Path.cwd()}/{sys.argv[0]}", sys.argv[0])
     _Process(Settings.inherited(), sys.orig_argv[1:]).start()
 
 

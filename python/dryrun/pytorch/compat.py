@@ -95,11 +95,14 @@ def builtin_backends(
 
     c10d = torch.distributed.distributed_c10d
     members = {"Options": types.SimpleNamespace}
-    classes = {
+    classes: dict[str, Any] = {
         f"ProcessGroup{name}": Maker(name.lower(), (), dict(members)) for name in ("Gloo", "NCCL")
     }
     # The real classes have these, and c10d uses them while it makes a group.
-    extras = {"options": types.SimpleNamespace(), "comm_split_count": lambda _self: 0}
+    extras: dict[str, Any] = {
+        "options": types.SimpleNamespace(),
+        "comm_split_count": lambda _self: 0,
+    }
     with (
         unittest.mock.patch.multiple(c10d, create=True, **classes),
         unittest.mock.patch.multiple(virtual, create=True, **extras),
