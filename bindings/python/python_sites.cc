@@ -94,7 +94,21 @@ bool IsCode(const InterpreterFrame& frame, const py::object& code) {
   return reinterpret_cast<PyObject*>(frame.code()) == code.ptr();
 }
 
-// Stacks are told apart by their lines: an offset moves when the interpreter specialises a call.
+// Tells a frame's expressions apart. An offset moves when the interpreter specialises a call.
+uint64_t MixExpression(uint64_t hash, const InterpreterFrame& at) {
+#if PY_VERSION_HEX >= 0x030B0000
+  int line = 0;
+  int column = 0;
+  int end_line = 0;
+  int end_column = 0;
+  PyCode_Addr2Location(at.code(), at.offset(), &line, &column, &end_line, &end_column);
+  for (const int part : {line, column, end_line, end_column}) hash = Mix(hash, at.code(), part);
+  return hash;
+#else
+  return Mix(hash, at.code(), at.offset());
+#endif
+}
+
 StackId InternCurrentStack(const Rules& rules) {
   uint64_t hash = kFirstHash;
   const py::gil_scoped_acquire gil;
@@ -107,7 +121,7 @@ StackId InternCurrentStack(const Rules& rules) {
     Frame frame{.file = Text(at.code()->co_filename),
                 .line = PyCode_Addr2Line(at.code(), at.offset()),
                 .function = Text(at.code()->co_name)};
-    hash = Mix(hash, at.code(), frame.line);
+    hash = MixExpression(hash, at);
     frame.origin = OriginOf(frame.file, rules);
     if (frame.file == rules.script_path) frame.file = rules.script_name;
     frame.reads_for_itself = std::ranges::any_of(
