@@ -30,8 +30,8 @@ class Options:
     budget: int | str | None = None
     margin: int | str | None = None
     steps: int | None = None
-    # Whether `steps` also ends a generation, whose KV cache is then still growing.
-    stops_generation: bool = True
+    # Whether `steps` also ends inference, whose peak may come in a later token or stage.
+    stops_inference: bool = True
     strict: bool = False
     max_compilations: int | None = None
     transfer: bool = False

@@ -81,7 +81,7 @@ def before_call(model: object) -> None:
     run, count = _current()
     if not (count.infers and _is_done(run) and _begins_step(run, count, model)):
         return
-    if count.may_train_later or (count.generates and not run.options.stops_generation):
+    if count.may_train_later or not run.options.stops_inference:
         return
     count.may_train_later = _speaks_of_training(sys._getframe())
     if count.may_train_later:

@@ -30,6 +30,23 @@ rank, world = dist.get_rank(), dist.get_world_size()
 torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
 def npu(values, **options): return torch.tensor(values, device="npu", **options)
 """
+TRAINER = """
+import sys, torch, transformers
+config = transformers.LlamaConfig(
+    vocab_size=8192, hidden_size=2048, intermediate_size=4096, num_hidden_layers=2
+)
+with torch.device("npu"):
+    model = transformers.LlamaForCausalLM(config)
+print(model.num_parameters())
+arguments = transformers.TrainingArguments(
+    "out", max_steps=2, per_device_train_batch_size=1, bf16=True, disable_tqdm=True, **OPTIONS
+)
+rows = [{"input_ids": list(range(64)), "labels": list(range(64))}] * 64
+trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+trainer.train()
+torch.empty(40 * 2**30, dtype=torch.uint8, device="npu")
+trainer.evaluate()
+"""
 
 
 @dataclasses.dataclass

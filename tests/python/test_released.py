@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
 from google.protobuf import json_format
+from support import ROOT
 
 from dryrun import report_file
 

@@ -35,7 +35,7 @@ _OWN_OPTIONS = [
         ["--steps"],
         type=click.IntRange(min=1),
         metavar="N",
-        help=f"Stop each probe after N steps. Default: {_STEPS}, but generation runs to its end.",
+        help=f"Stop each probe after N steps. Default: {_STEPS}, but inference runs to its end.",
     ),
     click.Option(["--fresh"], is_flag=True, help="Let each probe do its own imports. Slower."),
 ]
@@ -82,7 +82,7 @@ def _fit(
     if name == limit.CARDS and options["cards"] is not None:
         raise SetupError("--cards cannot be both given and varied")
     if options["steps"] is None:
-        options |= {"steps": _STEPS, "stops_generation": False}
+        options |= {"steps": _STEPS, "stops_inference": False}
     paths: list[Path | None] = [
         options.pop(output) for output in ("json_path", "snapshot", "events", "html", "trace")
     ]

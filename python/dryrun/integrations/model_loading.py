@@ -49,7 +49,10 @@ def is_absent(file: Path) -> bool:
 def has_only_a_config(folder: Path) -> bool:
     """A folder with weights in another format or variant must fail as it would on a card."""
     return (folder / "config.json").is_file() and all(
-        is_absent(file) for file in folder.glob("*model*") if file.suffix in _WEIGHTS
+        is_absent(file)
+        for pattern in ("*model*", "consolidated*", "*.safetensors", "*.gguf")
+        for file in folder.glob(pattern)
+        if file.suffix in (*_WEIGHTS, ".gguf")
     )
 
 

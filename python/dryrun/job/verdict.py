@@ -167,6 +167,14 @@ def _notes(
             "other host. Give it one node's command, whose launcher stands for all nodes.",
             True,
         )
+    users = [each for each in records if each.used_card and each.file("report").exists()]
+    ranks = [each for each in users if each.place and each.place.cards > 1]
+    if any(_overlap(rank, other) for rank in ranks for other in users if other not in ranks):
+        notes["beside_a_cluster"] = (
+            "a process used a card while a cluster's ranks ran. It is added only to rank 0, and "
+            "only on the same card; if it shares another rank's card, that card needs more.",
+            True,
+        )
     names = ending.stopped | {each.pid: each.name for each in records}
     left = {names[process] for process in ending.stopped}
     if left and ending.status == 0 and not settings.step_limit_mark.exists():
@@ -176,3 +184,10 @@ def _notes(
             True,
         )
     return notes
+
+
+def _overlap(*records: Record) -> bool:
+    starts, ends = (
+        [each.file(end).stat().st_mtime for each in records] for end in ("used", "report")
+    )
+    return max(starts) < min(ends)

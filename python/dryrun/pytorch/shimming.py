@@ -2,12 +2,22 @@
 
 import os
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from dryrun.errors import SetupError
 from dryrun.runs import Run
 
 _SHIMS = Path(__file__).parent / "shims"
+_PACKAGES = ("torch_npu", "torchair")
+
+
+class _ShimFinder:
+    """Comes before whatever the program puts on its path."""
+
+    @staticmethod
+    def find_spec(name: str, _path: object = None, _target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [str(_SHIMS)]) if name in _PACKAGES else None
 
 
 def shim_torch_npu(run: Run) -> None:
@@ -25,15 +35,15 @@ def shim_torch_npu(run: Run) -> None:
         return
     # Libraries must not pick a real GPU over the virtual NPU.
     run.set_variable("CUDA_VISIBLE_DEVICES", "")
-    if str(_SHIMS) not in sys.path:
-        sys.path.insert(0, str(_SHIMS))
+    if _ShimFinder not in sys.meta_path:
+        sys.meta_path.insert(0, _ShimFinder)
         run.cleanup.callback(_withdraw_shims)
     search_path = filter(None, [str(_SHIMS), os.environ.get("PYTHONPATH")])
     run.set_variable("PYTHONPATH", os.pathsep.join(search_path))
 
 
 def _withdraw_shims() -> None:
-    sys.path[:] = [folder for folder in sys.path if folder != str(_SHIMS)]
+    sys.meta_path.remove(_ShimFinder)
     for name in list(sys.modules):
-        if name.partition(".")[0] in ("torch_npu", "torchair"):
+        if name.partition(".")[0] in _PACKAGES:
             del sys.modules[name]

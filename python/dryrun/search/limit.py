@@ -219,7 +219,7 @@ def _doubts(record: Any, report: Any) -> list[str]:
     notes += [
         f"Warning: on {record.device} with {record.name}={record.best_value}, {note.text}"
         for note in report.typed_notes
-        if note.code == "thin_headroom"
+        if note.severity == note.WARNING
     ]
     return notes
 

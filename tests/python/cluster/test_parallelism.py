@@ -6,7 +6,7 @@ import parallel_steps
 import pytest
 import torch
 import torch.distributed as dist
-from cluster_jobs import run_job, traffic
+from cluster_jobs import TRAINER, run_job, traffic
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -199,25 +199,6 @@ def test_a_sharded_checkpoint_is_saved_and_loaded_with_no_real_file(tmp_path):
         checkpoint.load(state, checkpoint_id=tmp_path / "saved")
     assert run.report.diverted
     assert not list(tmp_path.iterdir())
-
-
-TRAINER = """
-import sys, torch, transformers
-config = transformers.LlamaConfig(
-    vocab_size=8192, hidden_size=2048, intermediate_size=4096, num_hidden_layers=2
-)
-with torch.device("npu"):
-    model = transformers.LlamaForCausalLM(config)
-print(model.num_parameters())
-arguments = transformers.TrainingArguments(
-    "out", max_steps=2, per_device_train_batch_size=1, bf16=True, disable_tqdm=True, **OPTIONS
-)
-rows = [{"input_ids": list(range(64)), "labels": list(range(64))}] * 64
-trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
-trainer.train()
-torch.empty(40 * 2**30, dtype=torch.uint8, device="npu")
-trainer.evaluate()
-"""
 
 
 @pytest.mark.parametrize(

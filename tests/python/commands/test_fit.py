@@ -91,7 +91,7 @@ def test_fewest_cards_skips_counts_that_the_script_rejects(shell):
     ("source", "count", "shown"),
     [
         ("import no_such_package", 1, "No module named 'no_such_package'"),
-        ("import os; os.kill(os.getpid(), 9)", 3, "its process ended without a report"),
+        ("import os; os.kill(os.getpid(), 9)", 3, "the command was ended by a signal (Killed)"),
     ],
 )
 def test_a_broken_program_is_no_out_of_memory(shell, source, count, shown):
@@ -112,7 +112,7 @@ def test_a_program_that_never_uses_the_card_is_probed_once(shell):
     [
         ("--vary batch=1-8 script.py {batch}", "--vary takes NAME=LOW..HIGH"),
         ("--vary batch=8..1 script.py {batch}", "needs 1 <= LOW <= HIGH"),
-        ("--vary batch=1..8 script.py --batch 1", "put {batch} among"),
+        ("--vary batch=1..8 script.py --batch 1", "put {batch} in"),
         ("--vary cards=1..8 --cards 2 script.py", "both given and varied"),
         ("--vary cards=1..8 --device 910b3 --device 911 script.py", "unknown device '911'"),
     ],

@@ -4,8 +4,7 @@ import json
 
 import pytest
 import torch
-from cluster_jobs import run_job, traffic
-from test_parallelism import TRAINER
+from cluster_jobs import TRAINER, run_job, traffic
 
 import dryrun
 

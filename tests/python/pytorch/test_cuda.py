@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from conftest import Shell
+from support import Shell
 
 MIB = 2**20
 SCRIPT = """

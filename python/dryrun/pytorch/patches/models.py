@@ -181,6 +181,11 @@ def _yield_to_dynamo(original: Wrapper, /, *args: Any) -> Any:
     """A compiled function that calls modules would trace the hook, and guard on it."""
     if _watch.is_between_calls:
         _watch.stop()
+        runs.current().note(
+            "models_unwatched",
+            "From the first compiled function on, the models' inputs, KV cache and calls were not "
+            "followed. Inference then has steps only where it calls dryrun.step().",
+        )
     return original(*args)
 
 
