@@ -71,8 +71,8 @@ void AppendMemory(const RankReport& before, const RankReport& after, std::string
               table);
   AppendBytes("**Peak allocated**", before.peak_allocated_bytes(), after.peak_allocated_bytes(),
               table);
-  const auto then = PeakParts(before.peak());
-  const auto now = PeakParts(after.peak());
+  const auto then = AllPeakParts(before.peak());
+  const auto now = AllPeakParts(after.peak());
   for (size_t i = 0; i < now.size(); ++i) {
     if (then[i].second != now[i].second) {
       AppendBytes(now[i].first, then[i].second, now[i].second, table);

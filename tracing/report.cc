@@ -172,7 +172,7 @@ void AppendRank(const Report& report, const RankReport& rank, std::string& text)
   StrAppendFormat(&text, "\nPeak in step %d (%s) at %s: %s allocated, %s reserved\n", peak.step(),
                   peak.phase(), peak.location(), FormatBytes(rank.peak_allocated_bytes()),
                   FormatBytes(rank.peak_reserved_bytes()));
-  for (const auto& [label, bytes] : PeakParts(peak)) {
+  for (const auto& [label, bytes] : AllPeakParts(peak)) {
     if (bytes == 0 && (report.inference() || absl::string_view(label) == "KV cache")) continue;
     StrAppendFormat(&text, "  %12s  %3.0f%%  %s\n", FormatBytes(bytes),
                     100.0 * static_cast<double>(bytes) / static_cast<double>(Need(rank)), label);
@@ -295,7 +295,7 @@ const RankReport& WorstRank(const Report& report) {
   });
 }
 
-std::array<std::pair<const char*, int64_t>, 8> PeakParts(const Peak& peak) {
+std::array<std::pair<const char*, int64_t>, 8> AllPeakParts(const Peak& peak) {
   return {{{"parameters", peak.parameter_bytes()},
            {"gradients", peak.gradient_bytes()},
            {"optimizer state", peak.optimizer_state_bytes()},
@@ -304,6 +304,12 @@ std::array<std::pair<const char*, int64_t>, 8> PeakParts(const Peak& peak) {
            {"KV cache", peak.kv_cache_bytes()},
            {"fragmentation", peak.fragmentation_bytes()},
            {"runtime overhead", peak.runtime_overhead_bytes()}}};
+}
+
+std::array<std::pair<const char*, int64_t>, 7> PeakParts(const Peak& peak) {
+  auto all = AllPeakParts(peak);
+  all[3].second += peak.kv_cache_bytes();
+  return {all[0], all[1], all[2], all[3], all[4], all[6], all[7]};
 }
 
 std::string StepLimitText(const Report& report) {

@@ -16,7 +16,9 @@ inline constexpr int kReportFormatVersion = 1;
 const RankReport& WorstRank(const Report& report);
 
 // What the peak's need is made of, with labels. The first six are in the order of Category.
-std::array<std::pair<const char*, int64_t>, 8> PeakParts(const Peak& peak);
+std::array<std::pair<const char*, int64_t>, 8> AllPeakParts(const Peak& peak);
+// The same, with the KV cache among the activations.
+std::array<std::pair<const char*, int64_t>, 7> PeakParts(const Peak& peak);
 
 // "in the first 3 steps" if --steps cut the run short, and otherwise empty.
 std::string StepLimitText(const Report& report);

@@ -262,7 +262,8 @@ void BindMessages(py::module_& module) {
   });
   module.def("worst_rank",
              [](const std::string& bytes) { return Serialize(WorstRank(Parse<Report>(bytes))); });
-  module.def("peak_parts", [](const std::string& bytes) { return PeakParts(Parse<Peak>(bytes)); });
+  module.def("peak_parts",
+             [](const std::string& bytes) { return AllPeakParts(Parse<Peak>(bytes)); });
   module.def("format_seconds", FormatSeconds);
   module.def("parse_bytes", [](const std::string& text) { return ValueOrThrow(ParseBytes(text)); });
   module.def("format_bytes", FormatBytes);
