@@ -6,6 +6,7 @@ With no names, it runs all of them. Each result replaces its row in docs/release
 import argparse
 import dataclasses
 import functools
+import os
 import runpy
 import subprocess
 import sys
@@ -120,6 +121,8 @@ def main() -> None:
         parser.error(f"choose from {', '.join(ENVIRONMENTS)}, not {', '.join(sorted(unknown))}")
     if untried := set(TESTED["torch"]) - set(ENVIRONMENTS):
         sys.exit(f"releases.py calls {', '.join(untried)} tested, and no environment has it")
+    # Caching what the tests import is much quicker than compiling every installed module.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     failed = []
     for name in arguments.names or ENVIRONMENTS:
         python, results = install(name), FOLDER / f"{name}.xml"

@@ -31,7 +31,7 @@ install_into() {
   .venv/bin/uv pip install -q --compile-bytecode "${wanted[@]}"
   # The environments share one build of the core.
   .venv/bin/uv pip install -q --python "$1" --no-deps --no-build-isolation --reinstall \
-    -Cbuild-dir=build/wheel ${EDITABLE:+-e} .
+    --compile-bytecode -Cbuild-dir=build/wheel ${EDITABLE:+-e} .
 }
 
 case "$1" in
@@ -94,7 +94,7 @@ RC
       folder=build/frameworks/$(basename "$pins" .txt)
       [[ -d $folder ]] || .venv/bin/uv venv -q --python build/manylinux/python3.11/bin/python "$folder"
       .venv/bin/uv pip install -q --python "$folder" -r "$pins" --reinstall-package npu-dryrun \
-        dist/npu_dryrun-*-cp311-*.whl
+        --compile-bytecode dist/npu_dryrun-*-cp311-*.whl
     done
     ;;
   trackers)

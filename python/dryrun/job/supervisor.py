@@ -59,7 +59,7 @@ def run(job: Job) -> Result:
 @contextlib.contextmanager
 def started(job: Job) -> Iterator[tuple[int, Callable[[], Result]]]:
     """Gives the keeper's id, and a function that waits for the result."""
-    with os.fdopen(os.memfd_create("dryrun"), "w+b") as mailbox:
+    with tempfile.TemporaryFile() as mailbox:
 
         def result() -> Result:
             os.waitid(os.P_PID, process, os.WEXITED | os.WNOWAIT)

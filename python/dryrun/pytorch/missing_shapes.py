@@ -50,6 +50,7 @@ _SHAPES: dict[str, Any] = {
     "_nested_tensor_from_mask_left_aligned": _stay_padded,
     "_sample_dirichlet": _like(0),
     "_standard_gamma_grad": _like(0),
+    "_transformer_encoder_layer_fwd": _like(0),
     "_use_cudnn_ctc_loss": lambda *_: False,
     "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
     "_use_miopen_ctc_loss": lambda *_: False,

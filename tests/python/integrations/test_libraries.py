@@ -178,16 +178,22 @@ def test_generation_runs_to_its_limit_with_a_growing_cache(strategy):
     ids=lambda config: config.model_type,
 )
 def test_tokens_reach_every_expert(config, implementation):
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, experts_implementation=implementation
-    ).npu()
-    chosen = []
-    model.model.layers[0].mlp.experts.register_forward_pre_hook(
-        lambda _, args: chosen.append(args[1])
-    )
+    # Before release 5 there is one implementation, with a module for each expert.
+    has_choice = not transformers.__version__.startswith("4.")
+    options = {"experts_implementation": implementation} if has_choice else {}
+    model = transformers.AutoModelForCausalLM.from_config(config, **options).npu()
+    block = next(part for part in model.model.layers[0].children() if hasattr(part, "experts"))
+    loads = []
+    if has_choice:
+        block.experts.register_forward_pre_hook(
+            lambda _, args: loads.extend(args[1].flatten().bincount().tolist())
+        )
+    else:
+        for expert in block.experts:
+            expert.register_forward_pre_hook(lambda _, args: loads.append(len(args[0])))
     tokens = torch.randint(512, (2, 256), device="npu")
     model(tokens, labels=tokens).loss.backward()
-    assert chosen[0].flatten().bincount().tolist() == [128] * 8
+    assert loads == [128] * 8
     assert all(weight.grad is not None for weight in model.parameters())
 
 
