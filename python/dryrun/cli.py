@@ -75,7 +75,8 @@ dryrun.add_command(doctor.doctor)
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["fit"]:
+    # A program that calls this function must not be started again.
+    if sys.argv[1:2] == ["fit"] and sys.orig_argv[1 - len(sys.argv) :] == sys.argv[1:]:
         environment.restart_preloaded()
     try:
         sys.exit(dryrun.main(prog_name="dryrun", standalone_mode=False))

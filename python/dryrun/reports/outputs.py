@@ -50,6 +50,19 @@ class Outputs:
         absolute = {name: path.absolute() for name, path in zip(names, paths, strict=False) if path}
         return cls(**absolute)
 
+    def begin(self, simulator: _core.Simulator) -> None:
+        """For a run in this process. A job's processes start their own records."""
+        if self.html:
+            simulator.keep_history()
+        if self.trace:
+            simulator.start_kernel_trace(str(self.trace))
+
+    def end(self, simulator: _core.Simulator) -> None:
+        try:
+            simulator.stop_kernel_trace()
+        except RuntimeError as error:
+            simulator.warn("incomplete_trace", f"the trace is incomplete: {error}.")
+
     def deliver(self, report: bytes, errors: Sequence[str] = ()) -> int:
         """Returns the exit status. Each output is tried, whatever became of the others.
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 # With the allocator's pad, n GiB less 512 bytes take a segment of exactly n GiB.
@@ -126,24 +127,16 @@ def test_bad_usage_gets_one_line_before_any_probe(shell, arguments, message):
 
 
 def test_an_interrupted_search_leaves_nothing_behind(shell):
-    script = shell.write(
-        """
-        import os, time
-        with open("starting", "w") as file:
-            file.write(str(os.getpid()))
-        os.rename("starting", "process")
-        time.sleep(600)
-        """
-    )
+    script = shell.write("import time; time.sleep(600)")
     scratch = shell.folder / "scratch"
     scratch.mkdir()
     command = [sys.executable, "-m", "dryrun", "fit", "--vary", "n=1..8", script, "{n}"]
     variables = {**os.environ, "TMPDIR": str(scratch)}
     with subprocess.Popen(command, cwd=shell.folder, env=variables) as search:
-        while search.poll() is None and not (shell.folder / "process").exists():
+        while search.poll() is None and not list(scratch.glob("*/processes/*.json")):
             time.sleep(0.05)
+        started = psutil.Process(search.pid).children(recursive=True)
         search.send_signal(signal.SIGTERM)
     assert search.returncode == 1
-    with pytest.raises(ProcessLookupError):
-        os.kill(int((shell.folder / "process").read_text()), 0)
+    assert len(started) >= 3 and not any(process.is_running() for process in started)
     assert not list(scratch.iterdir())
