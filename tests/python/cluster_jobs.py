@@ -17,6 +17,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
+
 import dryrun
 from dryrun import _core, messages, session
 from dryrun.job import supervisor
@@ -75,8 +77,10 @@ def run_job(folder, source, *arguments, prelude=PRELUDE, snapshot=None, **option
 
 
 def is_running(process):
-    status = Path(f"/proc/{process}/stat")
-    return status.exists() and status.read_text().rpartition(") ")[2][0] != "Z"
+    try:
+        return psutil.Process(int(process)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def ends_soon(process):

@@ -1,6 +1,7 @@
 """`dryrun doctor`."""
 
 import concurrent.futures
+import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
@@ -77,8 +78,11 @@ def _release(name: str) -> str:
 def _check_patches(framework: str) -> list[tuple[str, bool]]:
     # Libraries print as they load.
     os.dup2(os.open(Path(os.devnull), os.O_WRONLY), 1)
-    with session.simulate(session.Options()) as run:
-        run.abort = lambda _message: None
+    run = session.Run(session.Options())
+    run.abort = lambda _message: None
+    run.start()
+    with contextlib.ExitStack() as ending:
+        ending.callback(run.finish)
         importlib.import_module(framework)
         patches = [patch for module in _modules(framework) for patch in module.PATCHES]
         missing = health.unresolved(patches)
