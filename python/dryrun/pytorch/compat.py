@@ -108,3 +108,10 @@ def builtin_backends(
         unittest.mock.patch.multiple(virtual, create=True, **extras),
     ):
         yield
+
+
+def let_dtensors_detach(dispatcher: Any) -> None:
+    """Our derivatives detach some outputs in place, for which older releases have no rule."""
+    detach = torch.ops.aten.detach_.default
+    if detach not in dispatcher.sharding_propagator.op_strategy_funcs and RELEASE < (2, 11):
+        dispatcher._custom_op_handlers[detach] = lambda _operator, args, _kwargs: args[0]

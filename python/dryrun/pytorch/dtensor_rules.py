@@ -8,6 +8,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 from torch.utils._pytree import tree_map_only
 
+from dryrun.pytorch import compat
+
 # These treat each row along the last dimension, or each head, by itself.
 _ROW_OPERATORS = """
     _npu_dropout npu_add_rms_norm npu_dropout_backward npu_fusion_attention
@@ -18,6 +20,7 @@ _ROW_OPERATORS = """
 @functools.cache
 def register() -> None:
     register_sharding(torch.ops.aten.matmul.default)(_matmul)
+    compat.let_dtensors_detach(torch.distributed.tensor.DTensor._op_dispatcher)
     register_sharding(torch.ops.aten.matmul_backward.default)(_matmul_backward)
     for name in _ROW_OPERATORS.split():
         DTensor._op_dispatcher._custom_op_handlers[getattr(torch.ops.npu, name).default] = _by_rows

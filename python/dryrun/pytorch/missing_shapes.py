@@ -31,6 +31,11 @@ def _channel_gradients(
     return (*sums, *(weight.new_empty(weight.shape) if each else None for each in wanted[1:]))
 
 
+def _factor_gradients(_gradient: Tensor, left: Tensor, right: Tensor, wanted: list[bool]) -> Any:
+    factors = zip((left, right), wanted, strict=True)
+    return tuple(each.new_empty(each.shape) if is_wanted else None for each, is_wanted in factors)
+
+
 def _stay_padded(*_: Any) -> bool:
     runs.current().note(
         "padded_encoder",
@@ -64,6 +69,7 @@ _SHAPES: dict[str, Any] = {
     "binomial": _like(0),
     "fractional_max_pool3d_backward": _like(1),
     "geqrf": _householder,
+    "matmul_backward": _factor_gradients,
     "multi_margin_loss_backward": _like(1),
     "multilabel_margin_loss_backward": _like(1),
 }

@@ -1,5 +1,6 @@
 """Which ranks run, what they tell each other, and how a job ends."""
 
+import importlib.metadata
 import json
 import pickle
 import signal
@@ -54,8 +55,10 @@ def test_real_ranks_give_true_values(tmp_path):
         """,
         cards=3,
         ranks="all",
-        strict=True,
+        # PyTorch 2.7 sends objects through the card, where their sizes count as guessed.
+        strict=not importlib.metadata.version("torch").startswith("2.7."),
     ).check()
+    assert not [read for read in job.report.host_reads if read.guessed and not read.quiet]
     assert job.stand_ins == {0: "0", 1: "1", 2: "2"}
 
 
@@ -203,7 +206,7 @@ def test_ranks_end_with_the_command(shell, number):
         ranks = [process.stdout.readline().strip() for _ in range(2)]
         process.send_signal(number)
         assert all(map(ends_soon, ranks))
-        assert ("INCOMPLETE" in process.stderr.read()) == (number == signal.SIGINT)
+        assert ("interrupted by SIGINT" in process.stderr.read()) == (number == signal.SIGINT)
 
 
 @pytest.mark.parametrize(
