@@ -29,8 +29,9 @@ TEST(Driver, AddressesAreBeyondEveryHostAndEveryOtherCard) {
 
 // NOLINTBEGIN(performance-no-int-to-ptr)
 void MapTheAliasAndRead(Address address) {
-  static_cast<void>(mmap(reinterpret_cast<void*>(address & kWithoutTopByte), kMiB, PROT_READ,
-                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  [[maybe_unused]] const void* const mapped =
+      mmap(reinterpret_cast<void*>(address & kWithoutTopByte), kMiB, PROT_READ,
+           MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   static_cast<void>(*reinterpret_cast<const volatile char*>(address));
 }
 // NOLINTEND(performance-no-int-to-ptr)

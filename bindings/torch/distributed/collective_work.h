@@ -8,6 +8,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "bindings/torch/distributed/exchange.h"
+#include "bindings/torch/host/offloaded_state.h"
 #include "bindings/torch/values/contents.h"
 
 namespace dryrun::pytorch {

@@ -20,7 +20,7 @@ _ROW_OPERATORS = """
 @functools.cache
 def register() -> None:
     register_sharding(torch.ops.aten.matmul.default)(_matmul)
-    compat.let_dtensors_detach(torch.distributed.tensor.DTensor._op_dispatcher)
+    compat.let_dtensors_detach(DTensor._op_dispatcher)
     register_sharding(torch.ops.aten.matmul_backward.default)(_matmul_backward)
     for name in _ROW_OPERATORS.split():
         DTensor._op_dispatcher._custom_op_handlers[getattr(torch.ops.npu, name).default] = _by_rows
