@@ -76,9 +76,7 @@ def _fit(
     name, values = _parse_range(vary)
     program = Program.find(module, arguments)
     if name != limit.CARDS and not program.mentions(f"{{{name}}}"):
-        raise SetupError(
-            f"put {{{name}}} in the program's arguments or variables, where the value goes"
-        )
+        raise SetupError(f"put {{{name}}} among the program's arguments, or in a variable")
     if name == limit.CARDS and options["cards"] is not None:
         raise SetupError("--cards cannot be both given and varied")
     if options["steps"] is None:

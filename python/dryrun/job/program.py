@@ -56,12 +56,12 @@ class Program:
         return list(self.command[:2])
 
     def mentions(self, text: str) -> bool:
-        values = (*self.command, *os.environ.values(), *self.variables.values())
+        values = (*self.command, *_inherited().values(), *self.variables.values())
         return any(text in value for value in values)
 
     def with_value(self, text: str, value: str) -> "Program":
         """Replaces `text` in the arguments and the variables, inherited ones included."""
-        inherited = {name: old for name, old in os.environ.items() if text in old}
+        inherited = {name: old for name, old in _inherited().items() if text in old}
         variables = {**inherited, **self.variables}
         return Program(
             [word.replace(text, value) for word in self.command],
@@ -78,6 +78,12 @@ class Program:
         except OSError as error:
             print(f"dryrun: cannot run {self.command[0]}: {error.strerror}", file=sys.stderr)
         os._exit(_CANNOT_EXECUTE)
+
+
+def _inherited() -> dict[str, str]:
+    """Without the variables that only quote a command line."""
+    quoting = ("PYTEST_CURRENT_TEST", "SUDO_COMMAND")
+    return {name: value for name, value in os.environ.items() if name not in quoting}
 
 
 def _on_path(name: str, variables: Mapping[str, str]) -> bool:

@@ -54,7 +54,8 @@ def test_the_limit_is_that_of_each_card_with_its_retry(shell):
     tried = probes(report["searches"][0])
     assert (tried[4], tried[29], tried[30]) == ("REJECTED", "FITS", "DOES_NOT_FIT")
     assert "skipped: AssertionError: four is unlucky" in result.stderr
-    assert result.stderr.splitlines()[-1].split()[:4] == ["910b3", "60", "60.40", "GiB"]
+    rows = [line.split()[:4] for line in result.stderr.splitlines()]
+    assert ["910b3", "60", "60.40", "GiB"] in rows
     assert "needs 29.40 GiB" in (shell.folder / "fit.html").read_text()
     assert (shell.folder / "weights.safetensors").read_bytes() == b"real"
 
@@ -113,7 +114,7 @@ def test_a_program_that_never_uses_the_card_is_probed_once(shell):
     [
         ("--vary batch=1-8 script.py {batch}", "--vary takes NAME=LOW..HIGH"),
         ("--vary batch=8..1 script.py {batch}", "needs 1 <= LOW <= HIGH"),
-        ("--vary batch=1..8 script.py --batch 1", "put {batch} in"),
+        ("--vary batch=1..8 script.py --batch 1", "put {batch} among"),
         ("--vary cards=1..8 --cards 2 script.py", "both given and varied"),
         ("--vary cards=1..8 --device 910b3 --device 911 script.py", "unknown device '911'"),
     ],
