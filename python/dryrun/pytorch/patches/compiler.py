@@ -36,10 +36,9 @@ def _compile(original: Wrapper, graph: Any, /, *args: Any, **kwargs: Any) -> Any
     return original(graph, *args, **kwargs)
 
 
-def _end_graph(
-    original: Wrapper, graph: Any, translator: Any, reason: Any, *args: Any, **kwargs: Any
-) -> Any:
-    result = original(graph, translator, reason, *args, **kwargs)
+def _end_graph(original: Wrapper, graph: Any, translator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(graph, translator, *args, **kwargs)
+    reason = kwargs.get("reason") or args[0]
     if reason.graph_break:
         location = "".join(f"{frame.filename}:{frame.lineno}" for frame in reason.user_stack[-1:])
         cause = str(reason.reason).strip().partition("\n")[0]
