@@ -102,7 +102,12 @@ def _push(original: Wrapper, api: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = hub.BucketUrl(f"{api.endpoint}/buckets/{name}", endpoint=api.endpoint)
     elif original.__name__ in _COMMITS:
         # Some releases can only parse an address at the default endpoint.
-        result = hub.CommitInfo(f"{hub.constants.ENDPOINT}/{name}/commit/0", "dry run", "", "0")
+        result = hub.CommitInfo(
+            commit_url=f"{hub.constants.ENDPOINT}/{name}/commit/0",
+            commit_message="dry run",
+            commit_description="",
+            oid="0",
+        )
     if not kwargs.get("run_as_future"):
         return result
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
