@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import re
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -120,7 +120,7 @@ class _Watch:
         return isinstance(cache, tuple | list) or id(cache) in self._caches_seen
 
     def _caches_kept_by(self, model: Any) -> list[Any]:
-        if not isinstance(model, Hashable):
+        if type(model).__hash__ is None:
             return []
         if model not in self._own_caches:
             self._own_caches[model] = [
