@@ -42,6 +42,8 @@ def dryrun_test(name, srcs, deps, **kwargs):
     native.cc_test(
         name = name,
         size = "small",
+        # Unoptimised and under the sanitizers, the property tests take minutes.
+        timeout = "long",
         srcs = [name + "_unity.cc"],
         copts = _COPTS + ["-g1"],
         deps = deps + [name + "_parts", "@dryrun_system//:gtest"],
