@@ -93,7 +93,8 @@ TEST(Workspace, CublasReadsItsSizeFromTheEnvironment) {
   const ScopedVariable config("CUBLAS_WORKSPACE_CONFIG", ":4096:8:16:64");
   const auto simulator = MakeSimulator({.device = "a100-80gb"});
   ASSERT_OK(simulator->Launch(simulator->card().Prepare({"mm"}), {}));
-  EXPECT_EQ(simulator->MakeReport().ranks(0).peak_allocated_bytes(), 33 * kMiB);
+  // 32 + 1 MiB take a segment of 34, whose last 1 MiB is too small to be split off.
+  EXPECT_EQ(simulator->MakeReport().ranks(0).peak_allocated_bytes(), 34 * kMiB);
 }
 
 TEST(Workspace, ALaterReleaseHoldsCublassOnlyDuringAProduct) {
