@@ -48,6 +48,6 @@ for step in range(1, args.steps + 1):
     optimizer.step()
     optimizer.zero_grad()
     if dist.get_rank() == 0:
-        peak = torch.accelerator.max_memory_reserved()
+        peak = torch.get_device_module(device).max_memory_reserved()
         print(f"step {step}: peak {peak / 2**30:.2f} GiB reserved")
 dist.destroy_process_group()
