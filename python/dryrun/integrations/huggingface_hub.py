@@ -146,8 +146,4 @@ PATCHES = [
         releases="<1",
         when=runs.blocks_uploads,
     ),
-    Wrap(SPEED, "datasets.arrow_dataset:Dataset.push_to_hub", skip_push, when=runs.blocks_uploads),
-    Wrap(
-        SPEED, "datasets.dataset_dict:DatasetDict.push_to_hub", skip_push, when=runs.blocks_uploads
-    ),
 ]

@@ -10,6 +10,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from dryrun import JOB_VARIABLE, LEVEL_VARIABLE, _core
 from dryrun.runs import Options
@@ -17,6 +18,9 @@ from dryrun.runs import Options
 PRELOAD = Path(_core.__file__).parent / "_native/preload/libdryrun_preload.so"
 # Where a rank is in its launcher's cluster, as JSON.
 RANK_VARIABLE = "DRYRUN_RANK"
+
+# As it was before any patch.
+_exit_now = os._exit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,11 @@ class Settings:
     @property
     def step_limit_mark(self) -> Path:
         return self.folder / "step-limit"
+
+    def refuse(self, message: str) -> NoReturn:
+        """Ends this process, and has the keeper end the job with `message`."""
+        self.refusal.write_text(message, encoding="utf-8", errors="backslashreplace")
+        _exit_now(2)
 
     @classmethod
     def inherited(cls) -> "Settings":

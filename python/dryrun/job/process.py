@@ -22,7 +22,6 @@ from dryrun.job.records import Place, Record
 from dryrun.patching import ACCURACY, Hook, Wrap, Wrapper
 from dryrun.runs import VISIBLE_CARDS, Run
 
-_exit_now = os._exit
 _FRAMEWORKS = ("torch", "mindspore")
 
 
@@ -75,7 +74,7 @@ class _Process:
         cards, ranks = (place.cards, str(place.rank)) if place else (None, None)
         options = dataclasses.replace(settings.options, cards=cards, ranks=ranks)
         self._run = run = Run(options, job_folder=settings.folder)
-        run.abort, run.on_step_limit = self._refuse, self._reach_step_limit
+        run.abort, run.on_step_limit = self._settings.refuse, self._reach_step_limit
         run.cluster.roll_call = self._find_other_ranks
         if place:
             # Whole lines keep the ranks' output apart.
@@ -100,7 +99,7 @@ class _Process:
         try:
             session.start(self._run)
         except SetupError as error:
-            self._refuse(str(error))
+            self._settings.refuse(str(error))
         patching.apply(
             self._run,
             [
@@ -173,13 +172,9 @@ class _Process:
         self._save()
         self._settings.step_limit_mark.touch()
 
-    def _refuse(self, message: str) -> NoReturn:
-        self._settings.refusal.write_text(message, encoding="utf-8", errors="backslashreplace")
-        _exit_now(2)
-
     def _print_ending(self, original: Wrapper, kind: type, error: Any, frames: Any) -> None:
         if isinstance(error, SetupError):
-            self._refuse(str(error))
+            self._settings.refuse(str(error))
         original(kind, error, frames)
 
     def _work(self, original: Wrapper, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -190,7 +185,7 @@ class _Process:
             try:
                 run_target()
             except SetupError as error:
-                self._refuse(str(error))
+                self._settings.refuse(str(error))
             except BaseException as error:
                 self._run.fail(error)
                 raise
@@ -224,7 +219,7 @@ class _Process:
 
     def _end(self, error: BaseException | None) -> None:
         if isinstance(error, SetupError):
-            self._refuse(str(error))
+            self._settings.refuse(str(error))
         if self._record.concluded or self._record.pid != os.getpid():
             return
         self._conclude(error)

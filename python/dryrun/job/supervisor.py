@@ -124,8 +124,7 @@ def _run_in(folder: Path, job: Job, group: int) -> Result:
             settings.enter()
             ranks.start_job(settings, Program(job.program.command), job.shares_imports)
         except SetupError as error:
-            settings.refusal.write_text(str(error), encoding="utf-8", errors="backslashreplace")
-            os._exit(2)
+            settings.refuse(str(error))
 
     report = messages.Report()
     try:
