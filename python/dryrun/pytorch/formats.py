@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dryrun import runs
 from dryrun.pytorch import native, options
 
 
@@ -24,6 +25,12 @@ class Format(enum.IntEnum):
     FRACTAL_NZ_C0_32 = 51
     FRACTAL_NZ_C0_2 = 52
     FRACTAL_NZ_C0_4 = 53
+    FRACTAL_NZ_C0_8 = 54
+
+
+_BASE_FORMATS = (Format.NCHW, Format.NHWC, Format.ND, Format.NDHWC, Format.NCDHW)
+# torch_npu saves a tensor's format as a key of its metadata.
+_SAVED_KEY = "npu_format_/"
 
 
 class _Cast(torch.autograd.Function):
@@ -60,6 +67,50 @@ def npu_format_cast_(
 ) -> torch.Tensor:
     tensor.data = native.module.format_cast(tensor.data, _format_id(acl_format))
     return tensor
+
+
+def is_internal(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "npu" and native.module.format_of(tensor) not in _BASE_FORMATS
+
+
+def empty_with_format(
+    size: Any, *, dtype: Any = None, device: Any = "npu", acl_format: int = Format.ND, **_: Any
+) -> torch.Tensor:
+    plain = torch.empty(size, dtype=dtype, device=device)
+    made = native.module.format_cast(plain, int(acl_format))
+    if is_internal(made):
+        runs.current().note(
+            "made_by_cast",
+            "A tensor that is made or copied in an internal format counts twice for a moment; on a "
+            "card it counts once.",
+        )
+    return made
+
+
+def has_own_format(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor of the same shape would have another."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.device.type != "npu":
+        return False
+    usual = {4: Format.NCHW, 5: Format.NCDHW}.get(tensor.dim(), Format.ND)
+    return tensor.layout == torch.strided and native.module.format_of(tensor) != usual
+
+
+def copy_with_format(tensor: torch.Tensor) -> torch.Tensor:
+    target = get_npu_format(tensor)
+    made = empty_with_format(
+        tensor.shape, dtype=tensor.dtype, device=tensor.device, acl_format=target
+    )
+    return made.copy_(tensor.detach())
+
+
+def saved_metadata(tensor: torch.Tensor) -> dict[str, bool]:
+    return {_SAVED_KEY + get_npu_format(tensor).name: True} if has_own_format(tensor) else {}
+
+
+def restore(tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
+    for key in metadata:
+        if key.startswith(_SAVED_KEY) and tensor.device.type == "npu":
+            npu_format_cast_(tensor, Format[key.removeprefix(_SAVED_KEY)])
 
 
 def convert_weights(model: torch.nn.Module, device: torch.device) -> None:

@@ -35,6 +35,13 @@ SCRIPT = """
     q = torch.empty(1, 8, 1024, 64, dtype=torch.half, device="cuda", requires_grad=True)
     mask = torch.ones(1024, 1024, dtype=torch.bool, device="cuda")
     facts["kernels"] = [type(attention(q, q, q, m).grad_fn).__name__ for m in (None, mask)]
+    cuda = torch.backends.cuda
+    asked = [cuda.SDPAParams(q, q, q, m, 0.0, False, False) for m in (None, mask.half())]
+    facts["flash"] = [cuda.can_use_flash_attention(each) for each in asked]
+    facts["efficient"] = cuda.can_use_efficient_attention(asked[1])
+    facts["cudnn"] = torch.backends.cudnn.version()
+    facts["blas"] = torch._C._cuda_getCublasWorkspaceSize()
+    facts["shared"] = torch.cuda.get_device_properties(0).shared_memory_per_block_optin
     odds = x.softmax(1)
     facts["softmax"] = extra_peak(lambda: torch.autograd.grad(odds, x, odds))
     facts["strided"] = [extra_peak(lambda: x @ right) for right in (x.T, x[:1].expand_as(x))]
@@ -115,3 +122,10 @@ def test_an_extensions_own_cuda_kernel_is_never_called(facts):
 def test_mixed_precision_training_and_generation(facts):
     assert (facts["autocast"], facts["state"], facts["generated"]) == ("torch.float16", 12, 20)
     assert facts["exact"] == [0, 2, 4]
+
+
+def test_questions_about_the_card_need_no_driver(facts):
+    # Flash attention takes no mask.
+    assert facts["flash"] == [True, False] and facts["efficient"]
+    assert (facts["blas"], facts["shared"]) == (32 * MIB, 227 * 1024)
+    assert facts["cudnn"] == torch.backends.cudnn.version()

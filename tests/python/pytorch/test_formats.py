@@ -1,5 +1,8 @@
 """Internal formats. Sizes are derived by hand from torch_npu's formulas."""
 
+import copy
+import io
+
 import pytest
 import torch
 from torch import nn
@@ -82,6 +85,7 @@ def test_preparing_twice_changes_nothing(npu):
     )
     model = nn.Sequential(*layers).npu()
     torch.npu.set_compile_mode(jit_compile=True)
+    torch.npu.config.allow_internal_format = False
     dryrun.prepare_for_inference(model, torch.bfloat16)
     assert torch.npu.is_jit_compile_false()
     assert [npu.get_npu_format(layer.weight) for layer in model] == [29, 4, 4, 2]
@@ -89,3 +93,32 @@ def test_preparing_twice_changes_nothing(npu):
     requests = torch.npu.memory_stats()["allocation.all.allocated"]
     dryrun.prepare_for_inference(model, torch.bfloat16)
     assert torch.npu.memory_stats()["allocation.all.allocated"] == requests
+
+
+def reloaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **options)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+@pytest.mark.parametrize("target", [0, 2, 3, 29])
+def test_a_format_survives_a_copy(npu, duplicate, target):
+    values = torch.arange(24.0).view(1, 2, 3, 4)
+    tensor = npu.npu_format_cast(values.npu(), target)
+    copied = duplicate(tensor)
+    assert (npu.get_npu_format(copied), stored(copied)) == (target, stored(tensor))
+    assert copied.data_ptr() != tensor.data_ptr() and copied.tolist() == values.tolist()
+    weight = duplicate(nn.Parameter(tensor))
+    assert npu.get_npu_format(weight) == target and weight.requires_grad
+
+
+def test_a_tensor_is_made_in_its_format_and_loads_on_the_host(npu):
+    tensor = npu.empty_with_format((1000, 4100), dtype=torch.half, device="npu", acl_format=29)
+    assert (npu.get_npu_format(tensor), stored(tensor)) == (29, 8_289_792)
+    assert reloaded(tensor, map_location="cpu").shape == (1000, 4100)
+
+
+def test_a_host_tensor_loads_onto_the_card():
+    assert reloaded(torch.ones(2), map_location="npu").is_npu

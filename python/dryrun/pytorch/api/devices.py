@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from dryrun import _core, runs
-from dryrun.pytorch import native
+from dryrun.pytorch import native, soc
 
 __all__ = [
     "_exchange_device",
@@ -54,6 +54,31 @@ class Properties:
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     warp_size: int = 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CudaProperties(Properties):
+    max_threads_per_multi_processor: int
+    shared_memory_per_multiprocessor: int
+    shared_memory_per_block_optin: int
+    pci_bus_id: int
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
+    shared_memory_per_block: int = 48 * 1024
+
+
+# By the first compute capability that has them: a multiprocessor's threads, and the KiB of shared
+# memory that it and one block may have. From the CUDA C++ Programming Guide.
+_MULTIPROCESSORS = {
+    (0, 0): (2048, 96, 96),
+    (7, 5): (1024, 64, 64),
+    (8, 0): (2048, 164, 163),
+    (8, 6): (1536, 100, 99),
+    (9, 0): (2048, 228, 227),
+    (12, 0): (1536, 100, 99),
+}
 
 
 def index_of(card: Device) -> int:
@@ -155,8 +180,8 @@ def get_device_capability(device: Device = None) -> tuple[int, int] | None:
 def get_device_properties(device: Device = None) -> Properties:
     profile = runs.current().profile
     major, minor = get_device_capability() or (None, None)
-    vector_cores = profile.cores * (2 if profile.fused_attention else 1)
-    return Properties(
+    vector_cores = profile.cores * (2 if soc.chip() == "a2" else 1)
+    common = Properties(
         name=profile.product_name,
         total_memory=_core.parse_bytes(profile.memory),
         major=major,
@@ -167,6 +192,17 @@ def get_device_properties(device: Device = None) -> Properties:
         L2_cache_size=_core.parse_bytes(profile.l2_cache or "0"),
         uuid=uuid.UUID(int=index_of(device)),
         gcnArchName=profile.product_name,
+    )
+    if native.device_type != "cuda":
+        return common
+    family = max(first for first in _MULTIPROCESSORS if first <= (major or 0, minor or 0))
+    threads, shared, shared_by_block = _MULTIPROCESSORS[family]
+    return CudaProperties(
+        **vars(common),
+        max_threads_per_multi_processor=threads,
+        shared_memory_per_multiprocessor=shared * 1024,
+        shared_memory_per_block_optin=shared_by_block * 1024,
+        pci_bus_id=index_of(device) + 1,
     )
 
 

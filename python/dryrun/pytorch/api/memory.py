@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -46,6 +47,18 @@ __all__ = [
     "set_per_process_memory_fraction",
     "use_mem_pool",
 ]
+
+# On an NPU the other keys are read only from the environment.
+_NPU_KEYS_AT_RUN_TIME = (
+    "expandable_segments",
+    "max_non_split_rounding_mb",
+    "max_split_size_mb",
+    "per_process_memory_fraction",
+    "pinned_max_cached_size_mb",
+    "pinned_max_round_threshold_mb",
+    "release_lock_on_npumalloc",
+    "throw_on_npumalloc_oom",
+)
 
 _pool_ids = itertools.count(1)
 _raw_allocations: dict[int, torch.Tensor] = {}
@@ -127,6 +140,13 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
 
 
 def _set_allocator_settings(env: str) -> None:
+    if native.device_type == "npu":
+        for key in re.findall(r"([a-zA-Z]\w*)\s*:", env):
+            if key not in _NPU_KEYS_AT_RUN_TIME:
+                raise ValueError(
+                    f"_set_allocator_settings() unsupported setting: {key}. Set it in "
+                    f"PYTORCH_NPU_ALLOC_CONF. It takes {', '.join(_NPU_KEYS_AT_RUN_TIME)}."
+                )
     runs.current().simulator.configure_allocator(index_of(None), env)
 
 
@@ -162,6 +182,12 @@ class MemPool:
     ) -> None:
         self.id = new_pool_id()
         self.allocator = allocator
+        if allocator is not None:
+            runs.current().warn(
+                "pool_allocator",
+                "A memory pool's own allocator is not run. The pool takes its memory from the "
+                "card, and keeps whatever that allocator would have moved or unmapped.",
+            )
         self._users = 0
         simulator, index = runs.current().simulator, index_of(None)
         simulator.retain_pool(index, self.id[1], use_on_oom, no_split)

@@ -39,6 +39,9 @@ class Stream(torch.Stream):
         event.record(self)
         return event
 
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
     @property
     def npu_stream(self) -> int:
         """The handle that native code would be given."""

@@ -10,12 +10,13 @@ import torch
 
 from dryrun import files, runs
 from dryrun.patching import (
+    ACCURACY,
     SAFETY,
     SPEED,
     Wrap,
     Wrapper,
 )
-from dryrun.pytorch import native
+from dryrun.pytorch import formats, native
 
 _MAP_NORESERVE = 0x4000
 
@@ -80,7 +81,22 @@ def _load_script(original: Wrapper, f: Any, *args: Any, **kwargs: Any) -> Any:
     return original(files.readable(f) if isinstance(f, str | os.PathLike) else f, *args, **kwargs)
 
 
+def _save_format(original: Wrapper, tensor: torch.Tensor) -> Any:
+    return {**original(tensor), **formats.saved_metadata(tensor)}
+
+
+def _load_format(original: Wrapper, tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
+    original(tensor, metadata)
+    formats.restore(tensor, metadata)
+
+
 PATCHES = [
+    Wrap(
+        ACCURACY, "torch._utils:get_tensor_metadata", _save_format, copies=False, when=runs.on_npu
+    ),
+    Wrap(
+        ACCURACY, "torch._utils:set_tensor_metadata", _load_format, copies=False, when=runs.on_npu
+    ),
     Wrap(SAFETY, "torch.serialization:_open_zipfile_writer", _open_for_saving, copies=False),
     Wrap(SAFETY, "torch.serialization:_open_file_like", _open_for_saving, copies=False),
     Wrap(SAFETY, "torch.serialization:_save", _write_archive, copies=False),

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import re
 import unittest.mock
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -22,7 +23,7 @@ from dryrun.patching import (
     Wrap,
     Wrapper,
 )
-from dryrun.pytorch import api, native
+from dryrun.pytorch import api, native, unsimulated
 
 _PRIVATE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_cuda_getDevice": api.devices.current_device,
@@ -30,6 +31,7 @@ _PRIVATE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_cuda_isCurrentStreamCapturing": api.graphs.is_current_stream_capturing,
     "_cuda_setDevice": api.devices.set_device,
 }
+_ATTENTION_SWITCHES = {"cudnn": "cudnn", "efficient": "mem_efficient", "flash": "flash"}
 
 
 def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,6 +102,38 @@ def _new_storage(original: Wrapper, kind: type, /, *args: Any, **kwargs: Any) ->
     return make(content, dtype=torch.uint8, device=device).untyped_storage()
 
 
+def _cudnn_version() -> int | None:
+    """The one that PyTorch was built with. Asking the loaded library needs a driver."""
+    if not hasattr(torch._C, "_cudnn"):
+        return None
+    major, minor, patch = torch._C._cudnn.getCompileVersion()
+    return int(major * (10000 if major >= 9 else 1000) + minor * 100 + patch)
+
+
+def _attention_test(backend: str, switch: str) -> Callable[..., bool]:
+    """Whether attention would pick the kernel if it were the only fused one."""
+
+    def can_use(params: Any, debug: bool = False) -> bool:
+        kinds = torch.nn.attention.SDPBackend
+        wanted = getattr(kinds, backend)
+        if not (params.query.is_cuda and getattr(torch.backends.cuda, f"{switch}_sdp_enabled")()):
+            return False
+        tensors = params.query, params.key, params.value, params.attn_mask
+        with torch.nn.attention.sdpa_kernel([wanted, kinds.MATH]):
+            chosen = torch._fused_sdp_choice(
+                *tensors, params.dropout, params.is_causal, enable_gqa=params.enable_gqa
+            )
+        return bool(chosen == int(wanted))
+
+    return can_use
+
+
+def _blas_workspace_size() -> int:
+    pairs = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    configured = sum(int(kibibytes) * 1024 * int(count) for kibibytes, count in pairs)
+    return configured if pairs else int(runs.current().profile.blas_workspace_bytes)
+
+
 PATCHES = [
     dataclasses.replace(patch, when=runs.on_cuda)
     for patch in (
@@ -113,7 +147,22 @@ PATCHES = [
         Replace(ACCURACY, "torch.cuda:is_tf32_supported", lambda: True),
         Replace(ACCURACY, "torch.backends.cuda:is_built", lambda: True),
         Replace(ACCURACY, "torch.backends.cudnn:is_acceptable", lambda _tensor: False),
+        Replace(ACCURACY, "torch.backends.cudnn:version", _cudnn_version),
+        *(
+            Replace(
+                ACCURACY,
+                f"torch.backends.cuda:can_use_{name}_attention",
+                _attention_test(f"{name.upper()}_ATTENTION", switch),
+            )
+            for name, switch in _ATTENTION_SWITCHES.items()
+        ),
         # A build without CUDA lacks these.
+        Add(ACCURACY, "torch:_C._cuda_getCublasWorkspaceSize", _blas_workspace_size),
+        Add(
+            ACCURACY,
+            "torch:_C._cuda_setCublasWorkspaceSize",
+            unsimulated.refused("a new size for cuBLAS's workspace", "set CUBLAS_WORKSPACE_CONFIG"),
+        ),
         *(
             Add(ACCURACY, f"torch:_C.{name}", _distinct(function))
             for name, function in _PRIVATE_FUNCTIONS.items()

@@ -15,7 +15,7 @@ from dryrun.patching import (
     Wrap,
     Wrapper,
 )
-from dryrun.pytorch import formats, native
+from dryrun.pytorch import formats, native, soc
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 
@@ -110,9 +110,27 @@ def _move_to_npu(module: torch.nn.Module, device: Any = None) -> Any:
     return module.to(torch.device("npu", torch.npu._get_device_index(device)))
 
 
+def _copy_tensor(original: Wrapper, tensor: torch.Tensor, memo: dict[Any, Any]) -> Any:
+    """A format belongs to a storage, so PyTorch is given the storage's copy ready made."""
+    if formats.has_own_format(tensor) and id(tensor) not in memo:
+        whole = tensor if tensor._base is None else tensor._base
+        storage, copies = tensor.untyped_storage(), memo.setdefault("torch", {})
+        if storage._cdata not in copies and whole.is_contiguous() and not whole.storage_offset():
+            copied = formats.copy_with_format(whole).untyped_storage()
+            if copied.nbytes() == storage.nbytes():
+                copies[storage._cdata] = copied
+    return original(tensor, memo)
+
+
+def _copy_parameter(original: Wrapper, parameter: Any, memo: dict[Any, Any]) -> Any:
+    if formats.has_own_format(parameter) and id(parameter) not in memo:
+        copied = formats.copy_with_format(parameter)
+        memo[id(parameter)] = type(parameter)(copied, parameter.requires_grad)
+    return original(parameter, memo)
+
+
 def _foreach_devices(original: Wrapper) -> list[str]:
-    # The first generation, which also lacks fused attention, has no foreach kernels.
-    has_kernels = runs.current().profile.fused_attention
+    has_kernels = soc.chip() not in ("910", "310p")
     return [name for name in original() if has_kernels or name != "npu"]
 
 
@@ -126,6 +144,10 @@ PATCHES = [
     Hook(ACCURACY, "torch._library.simple_registry:singleton._data", _adopt_earlier_operators),
     Hook(ACCURACY, "torch", _let_libraries_look_again),
     Wrap(ACCURACY, "torch.nn:Module.to", _move, when=runs.on_npu),
+    Wrap(ACCURACY, "torch:Tensor.__deepcopy__", _copy_tensor, copies=False, when=runs.on_npu),
+    Wrap(
+        ACCURACY, "torch.nn:Parameter.__deepcopy__", _copy_parameter, copies=False, when=runs.on_npu
+    ),
     Add(ACCURACY, "torch.nn:Module.npu", _move_to_npu, when=runs.on_npu),
     Wrap(
         ACCURACY,

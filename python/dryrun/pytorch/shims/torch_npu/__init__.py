@@ -13,7 +13,7 @@ from dryrun import runs
 if runs.active() is None:
     raise ImportError("dryrun's shim of torch_npu works only during a dry run")
 
-from dryrun.pytorch import formats
+from dryrun.pytorch import formats, storages, unsimulated
 
 __version__ = torch.__version__.partition("+")[0]
 
@@ -21,6 +21,45 @@ Format = formats.Format
 get_npu_format = formats.get_npu_format
 npu_format_cast = formats.npu_format_cast
 npu_format_cast_ = formats.npu_format_cast_
+empty_with_format = formats.empty_with_format
+empty_with_swapped_memory = storages.empty_with_swapped_memory
+get_storage_size = storages.get_storage_size
+npu_change_data_ptr = storages.npu_change_data_ptr
+
+# Operators take a dtype that PyTorch may lack as a number: 256 more than CANN's own.
+_DTYPES = {
+    0: "float32 float16 int8 int32 uint8",
+    6: "int16 uint16 uint32 int64 uint64 float64 bool string",
+    16: "complex64 complex128",
+    27: "bfloat16",
+    29: "int4 uint1",
+    33: """complex32 hifloat8 float8_e5m2 float8_e4m3fn float8_e8m0fnu float6_e3m2 float6_e2m3
+        float4_e2m1fn_x2 float4_e1m2fn_x2""",
+}
+_DTYPE_NUMBERS = {
+    name: number
+    for first, names in _DTYPES.items()
+    for number, name in enumerate(names.split(), 256 + first)
+}
+unsupported_dtype = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
+
+_SUBMODULES = """_C _inductor contrib distributed multiprocessing optim profiler testing utils"""
+
+matmul_checksum = unsimulated.refused("torch_npu.matmul_checksum", "it checks a chip's own bits")
+
+
+class HiFloat8Tensor(torch.Tensor):
+    __new__ = to_hifloat8 = unsimulated.refused(
+        "torch_npu.HiFloat8Tensor", "hold the data as uint8, and give operators torch_npu.hifloat8"
+    )
+
+
+def erase_stream(tensor: torch.Tensor, stream: Any) -> None:
+    runs.current().warn(
+        "erase_stream",
+        "erase_stream is not simulated, so a card may reuse its tensor's memory sooner.",
+    )
+
 
 npu = torch.npu
 sys.modules.update(
@@ -47,8 +86,10 @@ npu_apply_adam_w = _taking_out("npu_apply_adam_w")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("_C", "contrib", "distributed", "profiler"):
+    if name in _SUBMODULES.split():
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _DTYPE_NUMBERS:
+        return _DTYPE_NUMBERS[name]
     if not name.startswith("__") and hasattr(torch.ops.npu, name):
         return getattr(torch.ops.npu, name)
     raise AttributeError(

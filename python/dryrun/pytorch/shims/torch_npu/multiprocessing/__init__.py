@@ -1,0 +1,1 @@
+"""The shim of torch_npu.multiprocessing."""
