@@ -1,7 +1,7 @@
 """Prepares a speech decoder for inference on an NPU, and prints what the formats' padding costs."""
 
 import torch
-import torch_npu
+import torch_npu  # noqa: F401 - registers the device
 from torch import nn
 
 import dryrun
@@ -32,14 +32,15 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(weight.untyped_storage().nbytes() for weight in model.parameters())
 
 
-for allowed in (False, True):
-    torch_npu.npu.config.allow_internal_format = allowed
-    decoder = dryrun.prepare_for_inference(Decoder().to("npu").eval(), torch.float16)
-    stored = weight_bytes(decoder)
-    assert weight_bytes(dryrun.prepare_for_inference(decoder, torch.float16)) == stored
-    with torch.inference_mode():
-        decoder(torch.randn(1, 50, 1000, dtype=torch.float16, device="npu"))
-    padding = stored - sum(weight.nbytes for weight in decoder.parameters())
-    print(
-        f"internal formats {'on' if allowed else 'off'}: {stored:,} bytes, {padding:,} of padding"
-    )
+def show(state: str, model: nn.Module) -> None:
+    stored = weight_bytes(model)
+    padding = stored - sum(weight.nbytes for weight in model.parameters())
+    print(f"internal formats {state}: {stored:,} bytes, {padding:,} of padding")
+
+
+decoder = Decoder().to("npu", torch.float16).eval()
+show("off", decoder)
+dryrun.prepare_for_inference(decoder, torch.float16)
+show("on", decoder)
+with torch.inference_mode():
+    decoder(torch.randn(1, 50, 1000, dtype=torch.float16, device="npu"))

@@ -65,7 +65,8 @@ def prepare_for_inference(model: nn.Module, dtype: torch.dtype = torch.float16) 
     """Readies a model that is on an NPU: JIT off, `dtype`, and weights in the cube unit's formats.
 
     Linear weights become FRACTAL_NZ, and Conv1d and ConvTranspose1d weights with one group become
-    FRACTAL_Z, if `torch.npu.config.allow_internal_format` is on. A second call changes nothing.
+    FRACTAL_Z. For that it turns `torch.npu.config.allow_internal_format` on, and leaves it on. A
+    second call changes nothing.
     """
     import torch_npu
 
@@ -74,6 +75,7 @@ def prepare_for_inference(model: nn.Module, dtype: torch.dtype = torch.float16) 
             'prepare_for_inference needs a model on the NPU: call model.to("npu") first'
         )
     torch_npu.npu.set_compile_mode(jit_compile=False)
+    torch_npu.npu.config.allow_internal_format = True
     model.to(dtype)
     for module in model.modules():
         if isinstance(module, nn.Linear):
