@@ -15,8 +15,9 @@ from dryrun.runs import Run
 
 ENTRY_POINT = "dryrun.integrations"
 _AT_START = """accelerate data_formats datasets diffusers hub_changes huggingface_hub lightning
-    model_loading modelscope peft safetensors tokenizers threads trackers transformers"""
-_OVER_PYTORCH = "deepspeed.engine"
+    model_loading modelscope peft safetensors tokenizers threads trackers transformers
+    triton.launch"""
+_OVER_PYTORCH = "bitsandbytes deepspeed.engine flash_attn"
 
 
 def at_start() -> list[ModuleType]:

@@ -15,7 +15,7 @@ from dryrun.pytorch.patches import (
 )
 from dryrun.runs import Run
 
-_ALWAYS = (checkpoints, tensors, models, compiler, distributed, sharding, sharding_speed, cuda)
+_ALWAYS = (checkpoints, tensors, models, distributed, sharding, sharding_speed, cuda, compiler)
 MODULES = (*_ALWAYS, transfer)
 
 

@@ -1,4 +1,7 @@
-"""torch.compile: Dynamo really traces, what it does is recorded, and graphs run unfused."""
+"""torch.compile: Dynamo really traces, what it does is recorded, and graphs run unfused.
+
+The exception is flex_attention, which is no use unfused.
+"""
 
 from types import ModuleType
 from typing import Any
@@ -6,6 +9,7 @@ from typing import Any
 from dryrun import runs
 from dryrun.patching import ACCURACY, Hook, Wrap, Wrapper
 from dryrun.pytorch import api
+from dryrun.pytorch.patches import flex_attention
 
 _GRAPH, _RECOMPILE, _GRAPH_BREAK = range(3)
 # Backends that torch_npu registers by name.
@@ -20,6 +24,7 @@ def run_unfused(graph: Any, _inputs: Any, **_: Any) -> Any:
 
 
 def _skip_inductor(_original: Wrapper, _self: Any, graph: Any, inputs: Any, **_: Any) -> Any:
+    flex_attention.fuse(graph)
     return run_unfused(graph, inputs)
 
 
@@ -72,7 +77,16 @@ def _register_npu(_run: runs.Run, dynamo: ModuleType) -> None:
         dynamo.register_backend(run_unfused, name=name)
 
 
+def _has_triton(_original: Wrapper, /, *_: Any, **__: Any) -> bool:
+    """Dynamo puts a Triton kernel into its graph only if this says so."""
+    from torch.utils._triton import has_triton_package
+
+    return has_triton_package()
+
+
 PATCHES = [
+    *flex_attention.PATCHES,
+    Wrap(ACCURACY, "torch.utils._triton:has_triton", _has_triton),
     Wrap(ACCURACY, "torch:_TorchCompileInductorWrapper.__call__", _skip_inductor),
     Wrap(ACCURACY, "torch._dynamo.output_graph:OutputGraph.call_user_compiler", _compile),
     Wrap(ACCURACY, "torch._dynamo.output_graph:OutputGraph.compile_subgraph", _end_graph),

@@ -1,0 +1,1 @@
+"""Triton and triton-ascend: kernels are recorded, and never compiled."""
