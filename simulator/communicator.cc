@@ -88,6 +88,16 @@ absl::StatusOr<Transfer> Communicator::Issue(const CollectiveCall& call, const C
     const bool pairwise = IsPointToPoint(call.kind) && !call.batched;
     const absl::StatusOr<Link> link = LinkTo(pairwise ? call.peer : kWholeGroup, device, context);
     DRYRUN_RETURN_IF_ERROR(link.status());
+    if (call.kind == Collective::kAllToAll && tally.calls == 1) {
+      // Every two ranks connect, where a ring connects only neighbours.
+      const int64_t neighbours =
+          std::min<int64_t>(std::ssize(group_.ranks), traits.cards_per_node());
+      const Bytes more =
+          traits.all_to_all_mebibytes() * kMiB * std::max<int64_t>(neighbours - 1, 0);
+      if (more > 0) DRYRUN_RETURN_IF_ERROR(device.HoldOutside(more, context, "an all-to-all"));
+      links_[{context.device, kWholeGroup}].buffer += more;
+      traffic.buffer_bytes += more;
+    }
     if (transfer.protection != Protection::kNone) transfer.stream = link->stream;
     if (transfer.protection == Protection::kRecord ||
         transfer.protection == Protection::kRecordUntilWait) {

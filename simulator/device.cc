@@ -125,7 +125,11 @@ absl::Status Device::OutOfMemory(Bytes requested, const Context& context,
 
 absl::Status Device::Launch(const Kernel& kernel, const Context& context) {
   if (kernel.uses_blas) DRYRUN_RETURN_IF_ERROR(EnsureBlasWorkspace(context));
-  if (kernel.workspace > 0) DRYRUN_RETURN_IF_ERROR(UseWorkspace(kernel.workspace, context));
+  if (!kernel.requests.empty()) {
+    DRYRUN_RETURN_IF_ERROR(MakeRequests(kernel.requests, context));
+  } else if (kernel.workspace > 0) {
+    DRYRUN_RETURN_IF_ERROR(UseWorkspace(kernel.workspace, context));
+  }
   if (!options_.keeps_blas_workspace) ReleaseBlasWorkspaces();
   if (capturing()) return absl::OkStatus();
   timeline_.Launch(context.stream, kernel.duration);
@@ -160,6 +164,28 @@ absl::Status Device::UseWorkspace(Bytes size, const Context& context) {
   outside_ += held = needed;
   NotePeaks();
   return absl::OkStatus();
+}
+
+absl::Status Device::MakeRequests(const std::vector<Bytes>& requests, const Context& context) {
+  Context temporary = context;
+  temporary.category = Category::kTemporary;
+  // Newest first.
+  absl::InlinedVector<std::pair<Bytes, Allocation*>, 8> held;
+  absl::Status status;
+  for (const Bytes size : requests) {
+    if (size > 0) {
+      const absl::StatusOr<Allocation*> allocation = Allocate(size, temporary);
+      status = allocation.status();
+      if (!status.ok()) break;
+      held.emplace(held.begin(), size, *allocation);
+    } else if (auto* done = std::ranges::find(held, -size, &std::pair<Bytes, Allocation*>::first);
+               done != held.end()) {
+      Free(done->second);
+      held.erase(done);
+    }
+  }
+  for (const auto& [size, allocation] : held) Free(allocation);
+  return status;
 }
 
 absl::Status Device::HoldOutside(Bytes size, const Context& context, absl::string_view purpose) {

@@ -40,6 +40,8 @@ struct Context {
   // Overrides what the allocation's lifetime would imply.
   std::optional<Category> category;
   Source source = Source::kCachingAllocator;
+  // A launch stands for part of an operator that the card has whole, and that has been checked.
+  bool checked = false;
 };
 
 class Device {
@@ -117,6 +119,7 @@ class Device {
 
   absl::Status OutOfMemory(Bytes requested, const Context& context, const std::string& message);
   absl::Status UseWorkspace(Bytes size, const Context& context);
+  absl::Status MakeRequests(const std::vector<Bytes>& requests, const Context& context);
   absl::Status EnsureBlasWorkspace(const Context& context);
   void ReleaseSeparateWorkspaces();
   void NotePeaks();

@@ -174,6 +174,13 @@ void AddOperators(const OperatorCounts& more, OperatorCounts& sum) {
   sum.set_launched(sum.launched() + more.launched());
   sum.set_without_workspace_evidence(sum.without_workspace_evidence() +
                                      more.without_workspace_evidence());
+  sum.set_exact(sum.exact() + more.exact());
+  sum.set_read_from_source(sum.read_from_source() + more.read_from_source());
+  sum.set_extrapolated(sum.extrapolated() + more.extrapolated());
+  Unite(
+      more.near_peak(), *sum.mutable_near_peak(),
+      [](const DoubtfulOperator& row) { return row.name(); },
+      [](const DoubtfulOperator&, DoubtfulOperator&) {});
   Unite(
       more.names_without_workspace_evidence(), *sum.mutable_names_without_workspace_evidence(),
       [](const std::string& name) { return name; }, [](const std::string&, std::string&) {});

@@ -1,55 +1,53 @@
-// An operator call without its data, and what it costs on one card.
+// What an operator call costs on one card, and whether the card takes it.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
-#include "simulator/formats.h"
+#include "simulator/operation.h"
 #include "simulator/timeline.h"
-#include "tracing/bytes.h"
 
 namespace dryrun {
-
-struct TensorSpec {
-  Shape shape;
-  // As PyTorch spells it: "bfloat16", "int64".
-  std::string dtype;
-  // 0 stands for an optional tensor that is absent.
-  int element_bytes = 0;
-  bool contiguous = true;
-  Format format = Format::kND;
-  // Its last two dimensions are a row- or column-major matrix, as BLAS can read it.
-  bool matrix_layout = true;
-
-  int64_t elements() const { return element_bytes == 0 ? 0 : ElementCount(shape); }
-  Bytes bytes() const { return elements() * element_bytes; }
-};
-
-struct Operation {
-  // PyTorch's name where there is one, without "aten::" and the overload.
-  std::string name;
-  std::vector<TensorSpec> inputs;
-  std::vector<TensorSpec> outputs;
-  // Every other argument that a compiler would specialise on.
-  std::string attributes;
-  // Attention that skips the scores above the diagonal.
-  bool causal = false;
-};
 
 struct PortabilityIssue {
   std::string kind;
   std::string message;
   Bytes bytes = 0;
+  // A real card raises an error.
+  bool refused = false;
+};
+
+// How far a workspace's size can be trusted.
+enum class Evidence : uint8_t {
+  kExact,         // a recording from a real card confirms the rule for such a call
+  kRead,          // the rule was read from the kernel's source
+  kExtrapolated,  // it was recorded for other shapes or chips, or is an outline
+  kUnknown,       // there is no rule
+};
+
+enum class ResultLayout : uint8_t { kKept, kContiguous, kChannelsLast };
+
+// Where one of the card's results differs from what PyTorch describes.
+struct ResultChange {
+  size_t index = 0;
+  std::optional<Shape> shape;
+  std::optional<std::string> dtype;
+  std::optional<Format> format;
+  bool on_side_stream = false;
+  // The kernel writes a temporary of the same size, and the result is a copy of that.
+  bool staged = false;
 };
 
 // Made once for each distinct Operation by Card::Prepare, and launched many times.
 struct Kernel {
+  // Without its arguments.
   Operation operation;
   // Equal for two kernels that one compilation would serve.
   uint64_t signature = 0;
+  // The most scratch memory that it holds.
   Bytes workspace = 0;
   bool has_workspace_evidence = false;
   bool uses_blas = false;
@@ -58,8 +56,20 @@ struct Kernel {
   bool legacy_if_internal_formats = false;
   bool runs_on_host = false;
   Seconds duration = 0;
+  // The first refusal among the issues, as an error.
   absl::Status support;
   std::vector<PortabilityIssue> issues;
+
+  Evidence evidence = Evidence::kUnknown;
+  // If not empty, the workspace is these requests. A negative one frees the latest of its size.
+  std::vector<Bytes> requests;
+  Bytes side_stream_bytes = 0;
+  // Of its inputs and outputs together.
+  Bytes tensor_bytes = 0;
+  ResultLayout layout = ResultLayout::kKept;
+  std::vector<ResultChange> result_changes;
+  // Why one of its record's rules could not be applied.
+  std::string rule_error;
 };
 
 }  // namespace dryrun

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -36,7 +37,7 @@ std::optional<Bytes> ConfiguredBlasWorkspace() {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Simulator>> Simulator::Create(SimulatorOptions options) {
-  absl::StatusOr<Card> card = Card::Load(options.device);
+  absl::StatusOr<Card> card = Card::Load(options.device, options.card);
   if (!card.ok()) return card.status();
   return std::shared_ptr<Simulator>(new Simulator(std::move(options), *std::move(card)));
 }
@@ -120,10 +121,25 @@ void Simulator::Tag(Allocation* allocation, Category category, ScopeId scope) {
 
 absl::Status Simulator::Launch(const std::shared_ptr<const Kernel>& kernel,
                                const Context& context) {
-  DRYRUN_RETURN_IF_ERROR(kernel->support);
   const std::scoped_lock lock(mutex_);
   DRYRUN_RETURN_IF_ERROR(EnsureDevice(context.device));
+  if (!context.checked) DRYRUN_RETURN_IF_ERROR(Admit(kernel, context));
   Device& device = *devices_[context.device];
+  ++launches_;
+  evidence_.Record(*kernel, device.ledger().bytes(), context.site.stack);
+  return device.Launch(*kernel, context);
+}
+
+absl::Status Simulator::Check(const std::shared_ptr<const Kernel>& kernel, const Context& context) {
+  const std::scoped_lock lock(mutex_);
+  DRYRUN_RETURN_IF_ERROR(EnsureDevice(context.device));
+  // Its parts are what jit_compile counts.
+  return jit_compile_ && kernel->issues.empty() ? absl::OkStatus() : Admit(kernel, context);
+}
+
+absl::Status Simulator::Admit(const std::shared_ptr<const Kernel>& kernel, const Context& context) {
+  if (!options_.report_refusals) DRYRUN_RETURN_IF_ERROR(kernel->support);
+  const Device& device = *devices_[context.device];
   if (kernel->runs_on_host) {
     DRYRUN_RETURN_IF_ERROR(device.CheckHostMayWait());
     if (VariableIs("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")) {
@@ -140,13 +156,13 @@ absl::Status Simulator::Launch(const std::shared_ptr<const Kernel>& kernel,
     }
     compile_log_.Record(kernel, context.site, phase_);
   }
-  ++launches_;
-  if (!kernel->has_workspace_evidence) {
-    ++launches_without_evidence_;
-    operators_without_evidence_.insert(kernel->operation.name);
-  }
   for (const PortabilityIssue& issue : kernel->issues) Tally(issue, context.site.stack);
-  return device.Launch(*kernel, context);
+  if (!kernel->rule_error.empty()) {
+    notes_.try_emplace(absl::StrCat("A rule for ", kernel->operation.name,
+                                    " could not be applied: ", kernel->rule_error, "."),
+                       "rule_failed", Severity::kCaveat);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Simulator::WithDevice(int index, absl::FunctionRef<absl::Status(Device&)> visit) {
@@ -214,6 +230,7 @@ void Simulator::AddIssue(const PortabilityIssue& issue, StackId stack) {
 void Simulator::Tally(const PortabilityIssue& issue, StackId stack) {
   IssueTally& tally = issues_[{stack, issue.kind, issue.message}];
   ++tally.count;
+  tally.refused |= issue.refused;
   tally.bytes = std::max(tally.bytes, issue.bytes);
 }
 

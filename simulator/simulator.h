@@ -22,12 +22,12 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
-#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "simulator/card.h"
 #include "simulator/compile_log.h"
 #include "simulator/device.h"
+#include "simulator/evidence_log.h"
 #include "simulator/release_traits.h"
 #include "tracing/host_read_log.h"
 
@@ -54,6 +54,10 @@ struct SimulatorOptions {
   std::optional<Bytes> margin;
   // Whether a CUDA script is being moved to the NPU. Only the report's advice depends on it.
   bool transfer = false;
+  CardOptions card;
+  // List what the card would refuse, and carry on.
+  bool report_refusals = false;
+  bool fail_on_findings = false;
 };
 
 // How the program ended. Numbered as Report::Outcome.
@@ -89,6 +93,9 @@ class Simulator {
 
   // `kernel` must come from card().Prepare, and its outputs must be allocated already.
   absl::Status Launch(const std::shared_ptr<const Kernel>& kernel, const Context& context);
+
+  // Only what the card says to such a call: its refusals and findings, and its compilation.
+  absl::Status Check(const std::shared_ptr<const Kernel>& kernel, const Context& context);
 
   // Gives `visit` sole access to one card, for its streams, counters, pools and captures. It must
   // not call the Simulator.
@@ -143,6 +150,7 @@ class Simulator {
   struct IssueTally {
     int64_t count = 0;
     Bytes bytes = 0;
+    bool refused = false;
   };
 
   struct InputTally {
@@ -159,6 +167,7 @@ class Simulator {
   absl::StatusOr<AllocatorConfig> ReadAllocatorConfig() const;
   absl::Status EnsureDevice(int index);
   void ConnectTrace(int index);
+  absl::Status Admit(const std::shared_ptr<const Kernel>& kernel, const Context& context);
   void Tally(const PortabilityIssue& issue, StackId stack);
   void DescribeMemory(Report& report);
   void DescribeIssues(Report& report) const;
@@ -186,8 +195,7 @@ class Simulator {
   bool trained_ = false;
   absl::btree_map<std::string, InputTally> inputs_;
   int64_t launches_ = 0;
-  int64_t launches_without_evidence_ = 0;
-  absl::flat_hash_set<std::string> operators_without_evidence_;
+  EvidenceLog evidence_;
   absl::btree_map<std::tuple<StackId, std::string, std::string>, IssueTally> issues_;
   // Text to code and severity.
   absl::btree_map<std::string, std::pair<std::string, Severity>> notes_;

@@ -27,19 +27,13 @@ Report Simulator::MakeReport(Outcome outcome, const std::string& error) {
   if (options_.budget) report.set_budget_bytes(*options_.budget);
   if (options_.margin) report.set_margin_bytes(*options_.margin);
   if (options_.max_compilations) report.set_max_compilations(*options_.max_compilations);
+  report.set_stack(card_.profile().software().name());
+  report.set_fail_on_findings(options_.fail_on_findings);
   report.set_strict(options_.strict);
   if (options_.level > 0) DescribeMemory(report);
   host_reads_.AddTo(report);
   compile_log_.Describe(*report.mutable_compilations());
   DescribeInputs(report);
-
-  OperatorCounts& operators = *report.mutable_operators();
-  operators.set_launched(launches_);
-  operators.set_without_workspace_evidence(launches_without_evidence_);
-  for (const std::string& name : absl::btree_set<std::string>(operators_without_evidence_.begin(),
-                                                              operators_without_evidence_.end())) {
-    operators.add_names_without_workspace_evidence(name);
-  }
   DescribeIssues(report);
   for (const auto& [action, target] : diversions_) {
     Diversion& diversion = *report.add_diverted();
@@ -47,6 +41,7 @@ Report Simulator::MakeReport(Outcome outcome, const std::string& error) {
     diversion.set_target(target);
   }
   AddNotes(report);
+  evidence_.AddTo(report);
   Judge(report);
   return report;
 }
@@ -113,6 +108,7 @@ void Simulator::DescribeIssues(Report& report) const {
       finding->set_kind(kind);
       finding->set_location(location);
       finding->set_message(message);
+      finding->set_refused(tally.refused);
     }
     finding->set_count(finding->count() + tally.count);
     finding->set_bytes(std::max(finding->bytes(), tally.bytes));
@@ -138,12 +134,6 @@ void Simulator::AddNotes(Report& report) const {
     add(kFewStepsNote, Note::WARNING,
         absl::StrCat("fewer than two optimizer steps ran (", steps_,
                      "). Training usually peaks in the second, once the optimizer has its state."));
-  }
-  if (launches_without_evidence_ > 0) {
-    add("no_workspace_evidence", Note::INFO,
-        absl::StrFormat("%d of %d operator launches have no workspace evidence; their scratch "
-                        "memory may be more than was counted.",
-                        launches_without_evidence_, launches_));
   }
   for (const std::string& caveat : card_.profile().caveat()) add("profile", Note::INFO, caveat);
 }

@@ -15,12 +15,14 @@ namespace {
 using Inputs = std::vector<Values>;
 
 Tensor Map(const char* name, const Tensor& tensor, DType dtype,
-           const std::function<double(double)>& function) {
-  return Launch({name, {tensor}, tensor.shape(), dtype, [&function](const Inputs& inputs) {
-                   Values values = inputs[0];
-                   std::ranges::transform(values, values.begin(), function);
-                   return values;
-                 }});
+           const std::function<double(double)>& function,
+           std::optional<double> compared_with = {}) {
+  const auto compute = [&function](const Inputs& inputs) {
+    Values values = inputs[0];
+    std::ranges::transform(values, values.begin(), function);
+    return values;
+  };
+  return Launch({name, {tensor}, tensor.shape(), dtype, compute, "", {}, compared_with});
 }
 
 // The values of a tensor of shape `from`, repeated to fill `to`.
@@ -89,11 +91,13 @@ Tensor operator*(const Tensor& tensor, double factor) {
 }
 
 Tensor operator>(const Tensor& tensor, double threshold) {
-  return Map("gt", tensor, DType::kBool, [threshold](double x) { return x > threshold; });
+  return Map(
+      "gt", tensor, DType::kBool, [threshold](double x) { return x > threshold; }, threshold);
 }
 
 Tensor operator<(const Tensor& tensor, double threshold) {
-  return Map("lt", tensor, DType::kBool, [threshold](double x) { return x < threshold; });
+  return Map(
+      "lt", tensor, DType::kBool, [threshold](double x) { return x < threshold; }, threshold);
 }
 
 Tensor Silu(const Tensor& tensor) {
@@ -164,14 +168,14 @@ Tensor Any(const Tensor& tensor) {
   const auto compute = [](const Inputs& in) {
     return Values{std::ranges::count(in[0], 0.0) < std::ssize(in[0]) ? 1.0 : 0.0};
   };
-  return Launch({"any", {tensor}, {}, DType::kBool, compute, "", 0.0});
+  return Launch({"any", {tensor}, {}, DType::kBool, compute});
 }
 
 Tensor All(const Tensor& tensor) {
   const auto compute = [](const Inputs& in) {
     return Values{std::ranges::count(in[0], 0.0) == 0 ? 1.0 : 0.0};
   };
-  return Launch({"all", {tensor}, {}, DType::kBool, compute, "", 1.0});
+  return Launch({"all", {tensor}, {}, DType::kBool, compute});
 }
 
 }  // namespace dryrun

@@ -149,6 +149,14 @@ Tensor Launch(const OperatorCall& call) {
   }
   storage.knowledge = knowledge;
   storage.guess = call.guess;
+  if (knowledge == Knowledge::kAbsent && !call.guess && storage.simulator && !call.inputs.empty()) {
+    const Tensor& input = call.inputs[0];
+    const bool is_absent = input.knowledge() == Knowledge::kAbsent;
+    storage.guess =
+        GuessValue(storage.simulator->card().GuessRuleOf(call.name),
+                   {input.dtype() > DType::kInt64, input.elements(), output.elements(),
+                    is_absent ? input.storage_->guess : std::nullopt, call.compared_with});
+  }
   if (knowledge == Knowledge::kAbsent) return output;
   std::vector<Values> inputs;
   inputs.reserve(call.inputs.size());

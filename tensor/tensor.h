@@ -42,7 +42,10 @@ struct OperatorCall {
   // What a compiler would specialise on, beside shapes and dtypes.
   std::string attributes;
   // What fills an absent output when it is read, if the usual filler would be implausible.
+  // Without it, the rule in the operator's record decides.
   std::optional<double> guess;
+  // The number that a comparison tests its input against.
+  std::optional<double> compared_with;
 };
 
 // Allocates the output, and the workspace for as long as the kernel runs.

@@ -68,12 +68,12 @@ std::string Verdict(const Report& report) {
   const bool cut_short = EndedEarly(report) || report.outcome() == Report::DIED_OF_OUT_OF_MEMORY;
   const std::string limit = StepLimitText(report);
   const std::string where = absl::StrCat(report.device(), limit.empty() ? "" : " ", limit);
+  absl::string_view word = cut_short ? "INCOMPLETE" : report.ranks().empty() ? "RAN" : "FITS";
+  if (Refusals(report) > 0) word = "WOULD FAIL";
   if (report.ranks().empty()) {
-    return StrFormat("%s on %s (level 0: memory is left out)", cut_short ? "INCOMPLETE" : "RAN",
-                     where);
+    return StrFormat("%s on %s (level 0: memory is left out)", word, where);
   }
   const RankReport& worst = WorstRank(report);
-  absl::string_view word = cut_short ? "INCOMPLETE" : "FITS";
   if (worst.has_out_of_memory() || worst.headroom_bytes() < report.margin_bytes()) {
     word = "DOES NOT FIT";
   } else if (!worst.fits()) {
@@ -237,13 +237,32 @@ void AppendGuesses(const Report& report, std::string& text) {
   }
 }
 
-void AppendFindings(const Report& report, std::string& text) {
-  if (!report.findings().empty()) StrAppend(&text, "\nPortability\n");
-  for (const Finding* finding : FirstRows(report.findings(), 2 * kRowsShown)) {
+void AppendFindings(const Report& report, bool refused, std::string& text) {
+  google::protobuf::RepeatedPtrField<Finding> rows;
+  std::ranges::copy_if(report.findings(), RepeatedFieldBackInserter(&rows),
+                       [refused](const Finding& row) { return row.refused() == refused; });
+  if (rows.empty()) return;
+  StrAppend(&text, refused ? "\nA real card would refuse these calls\n" : "\nPortability\n");
+  const auto shown = FirstRows(rows, refused ? rows.size() : 2 * kRowsShown);
+  for (const Finding* finding : shown) {
     StrAppendFormat(
         &text, "  %s: %s (%s%s)\n", finding->location(), finding->message(),
         finding->bytes() > 0 ? "up to " + FormatBytes(finding->bytes()) + " each, " : "",
         Count(finding->count(), "time"));
+  }
+  if (const int64_t rest = rows.size() - std::ssize(shown); rest > 0) {
+    StrAppendFormat(&text, "  and %d more, listed in the JSON report\n", rest);
+  }
+}
+
+void AppendDoubts(const OperatorCounts& operators, std::string& text) {
+  if (operators.near_peak().empty()) return;
+  StrAppend(
+      &text,
+      "\nOperators near the peak whose scratch memory is in doubt, with their tensors' size\n");
+  for (const DoubtfulOperator* row : FirstRows(operators.near_peak())) {
+    StrAppendFormat(&text, "  %12s  %s at %s (%s)\n", FormatBytes(row->tensor_bytes()), row->name(),
+                    row->location(), row->unknown() ? "unknown" : "extrapolated");
   }
 }
 
@@ -329,14 +348,19 @@ std::string RenderText(const Report& report) {
     StrAppend(&text, "Limit exceeded: ", violation, "\n");
   }
   if (EndedEarly(report)) StrAppend(&text, "The program ended early: ", report.error(), "\n");
+  if (!report.stack().empty() && !report.nothing_ran()) {
+    StrAppend(&text, "Software stack: ", report.stack(), "\n");
+  }
+  AppendFindings(report, /*refused=*/true, text);
   text += RenderStandIns(report);
   for (const RankReport& rank : report.ranks()) {
     AppendRank(report, rank, text);
     text += RenderTraffic(rank);
   }
+  AppendDoubts(report.operators(), text);
   AppendInputs(report, text);
   AppendCompilations(report.compilations(), text);
-  AppendFindings(report, text);
+  AppendFindings(report, /*refused=*/false, text);
   AppendGuesses(report, text);
   AppendDiversions(report, text);
   AppendFiles(report.files(), text);
@@ -357,7 +381,7 @@ std::string RenderJson(const google::protobuf::Message& message) {
 }
 
 int ExitStatus(const Report& report) {
-  if (EndedEarly(report) || report.nothing_ran()) return 1;
+  if (EndedEarly(report) || report.nothing_ran() || Refusals(report) > 0) return 1;
   if (report.outcome() == Report::DIED_OF_OUT_OF_MEMORY) return 3;
   return report.fits() && report.violations().empty() ? 0 : 3;
 }

@@ -85,6 +85,10 @@ bool EndedEarly(const Report& report) {
   return report.outcome() == Report::FAILED || report.outcome() == Report::INTERRUPTED;
 }
 
+int64_t Refusals(const Report& report) {
+  return std::ranges::count_if(report.findings(), &Finding::refused);
+}
+
 void Judge(Report& report) {
   report.clear_violations();
   for (RankReport& rank : *report.mutable_ranks()) JudgeRank(rank, report);
@@ -98,6 +102,11 @@ void Judge(Report& report) {
     report.add_violations(absl::StrFormat("%d compilations, and the limit is %d",
                                           report.compilations().count(),
                                           report.max_compilations()));
+  }
+  if (const int64_t findings = report.findings_size() - Refusals(report);
+      report.fail_on_findings() && findings > 0) {
+    report.add_violations(
+        absl::StrCat("no portability finding is allowed, and the run has ", findings));
   }
   WarnOfThinHeadroom(report);
 }

@@ -26,6 +26,8 @@ bool UsedCard(const Report& report);
 
 // The program failed or was interrupted.
 bool EndedEarly(const Report& report);
+// The findings at which a real card would have raised an error.
+int64_t Refusals(const Report& report);
 
 // Sets every `fits`, the violations and the notes about headroom, from the figures and the limits.
 void Judge(Report& report);

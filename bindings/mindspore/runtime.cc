@@ -24,46 +24,6 @@ constexpr const char* kUntrackedMemory =
 
 thread_local std::optional<Runtime::Reading> reading;
 
-// Profiles know an aclnn kernel by the PyTorch operator that launches it.
-std::string ProfileName(absl::string_view name) {
-  static const auto* const irregular = new absl::flat_hash_map<absl::string_view, const char*>{
-      {"Adds", "add"},
-      {"ApplyAdamWV2", "_fused_adamw_"},
-      {"BatchMatMul", "bmm"},
-      {"BatchNorm", "native_batch_norm"},
-      {"BatchNormBackward", "native_batch_norm_backward"},
-      {"Cast", "copy_"},
-      {"Divs", "div"},
-      {"FlashAttentionScore", "npu_fusion_attention"},
-      {"FlashAttentionScoreGrad", "npu_fusion_attention_grad"},
-      {"FlashAttentionScoreGradV2", "npu_fusion_attention_grad"},
-      {"FlashAttentionScoreV2", "npu_fusion_attention"},
-      {"InplaceAdds", "add_"},
-      {"InplaceMuls", "mul_"},
-      {"InplaceOne", "fill_"},
-      {"LogSoftmax", "_log_softmax"},
-      {"LogSoftmaxBackward", "_log_softmax_backward_data"},
-      {"MaxPool2dWithMask", "max_pool2d_with_indices"},
-      {"MaxPool2dWithMaskBackward", "max_pool2d_with_indices_backward"},
-      {"Muls", "mul"},
-      {"ReduceSum", "sum"},
-      {"RmsNorm", "npu_rms_norm"},
-      {"RmsNormGrad", "npu_rms_norm_backward"},
-      {"Subs", "sub"},
-      {"SwiGlu", "npu_swiglu"},
-      {"SwiGluGrad", "npu_swiglu_backward"},
-  };
-  if (const auto found = irregular->find(name); found != irregular->end()) return found->second;
-  const bool in_place = absl::ConsumePrefix(&name, "Inplace");
-  name = absl::StripSuffix(absl::StripSuffix(name, "Scalar"), "Tensor");
-  std::string result;
-  for (size_t i = 0; i < name.size(); ++i) {
-    if (i > 0 && absl::ascii_isupper(name[i]) && !absl::ascii_isupper(name[i - 1])) result += '_';
-    result += absl::ascii_tolower(name[i]);
-  }
-  return in_place ? result + "_" : result;
-}
-
 struct Roles {
   std::vector<Placed> inputs;
   std::vector<Placed> outputs;
@@ -97,15 +57,21 @@ std::vector<TensorSpec> SpecsOf(std::span<const Placed> operands) {
 
 std::shared_ptr<const Kernel> Prepare(const Card& card, const KernelCall& call,
                                       const Roles& roles) {
-  // The older operators are other kernels than those that the profile has measured.
-  Kernel kernel = *card.Prepare({.name = call.output_count ? call.name : ProfileName(call.name),
-                                 .inputs = SpecsOf(roles.inputs),
-                                 .outputs = SpecsOf(roles.outputs)});
-  // Where and how the kernel runs is settled; the profile's lists say what torch_npu would do.
+  // The older operators are other kernels than those that the records describe.
+  Kernel kernel = *card.Prepare(
+      {.name = call.output_count ? call.name : Card::OperatorOfCannFunction(call.name),
+       .inputs = SpecsOf(roles.inputs),
+       .outputs = SpecsOf(roles.outputs)});
+  // Where and how the kernel runs is settled; the records say what torch_npu would do.
   kernel.has_workspace_evidence &= !kernel.runs_on_host;
   kernel.runs_on_host = kernel.legacy_if_internal_formats = false;
   kernel.legacy = call.compiles;
   std::erase_if(kernel.issues, [](const auto& issue) { return issue.kind == "cpu_fallback"; });
+  // Which tensor is which argument is inferred, so a record's objection is only a finding.
+  if (!absl::IsUnimplemented(kernel.support)) {
+    kernel.support = absl::OkStatus();
+    for (PortabilityIssue& issue : kernel.issues) issue.refused = false;
+  }
   return std::make_shared<const Kernel>(std::move(kernel));
 }
 
@@ -219,11 +185,12 @@ absl::Status Runtime::Launch(const KernelCall& call) {
     }
   }
   const Roles roles = AssignRoles(call, std::move(operands));
-  const absl::Status status =
-      (*simulator)->Launch(Prepare((*simulator)->card(), call, roles), context);
+  const Card& card = (*simulator)->card();
+  const absl::Status status = (*simulator)->Launch(Prepare(card, call, roles), context);
   out_of_memory_ = absl::IsResourceExhausted(status);
   DRYRUN_RETURN_IF_ERROR(status);
-  if (WriteOutputs(call.name, roles.inputs, roles.outputs)) return absl::OkStatus();
+  const GuessRule rule = card.GuessRuleOf(Card::OperatorOfCannFunction(call.name));
+  if (WriteOutputs(call.name, rule, roles.inputs, roles.outputs)) return absl::OkStatus();
   // Optimizers and batch normalisation update their inputs.
   for (Contents* weight : weights) weight->Doubt();
   for (const Placed& input : roles.inputs) {

@@ -219,27 +219,38 @@ bool IsOneOf(absl::string_view name, std::initializer_list<absl::string_view> na
 }
 
 // A healthy run: nothing overflows, masks let everything through, and choices are spread evenly.
-Guess GuessOutput(absl::string_view name, std::span<const Placed> inputs, const Operand& output) {
+GuessFacts FactsOf(std::span<const Placed> inputs, const Operand& output) {
+  const Operand& input = *inputs[0].operand;
+  GuessFacts facts{input.type.kind == Kind::kFloat, input.elements(), output.elements()};
+  if (inputs[0].contents != nullptr) facts.uniform = inputs[0].contents->uniform();
+  if (inputs.size() > 1) {
+    facts.compared_with = inputs[1].operand->value;
+    facts.compared_with_itself = inputs[1].operand->address == input.address;
+  }
+  return facts;
+}
+
+Guess GuessOutput(absl::string_view name, GuessRule rule, std::span<const Placed> inputs,
+                  const Operand& output) {
   Guess guess{.type = output.type};
-  if (absl::StrContains(name, "FloatStatus") || name == "Zero") return guess;
-  const Operand& input = inputs.empty() ? output : *inputs[0].operand;
-  const int64_t reduced = input.elements() / std::max<int64_t>(output.elements(), 1);
-  if (name == "One") {
+  if (name == "Zero" || rule == GuessRule::kOverflowCheck) return guess;
+  const bool is_mask = output.type.kind == Kind::kBool;
+  if (name == "One" || is_mask) {
     guess.constant = 1;
   } else if (output.type.kind == Kind::kFloat) {
     guess.constant = std::nullopt;
-  } else if (output.type.kind == Kind::kBool) {
-    // AllFinite answers whether anything overflowed, and isnan is spelled x != x.
-    const bool with_itself = inputs.size() > 1 && inputs[1].operand->address == input.address;
-    guess.constant =
-        !IsOneOf(name, {"Any", "ReduceAny", "AllFinite", "IsInf", "IsNegInf", "IsNan"}) &&
-        (name != "Ne" || !with_itself);
-  } else if (name == "ReduceSum") {
-    guess.constant = reduced;
-  } else if (IsOneOf(name, {"ArgMax", "ArgMin", "MaxDim", "MinDim", "ArgMaxV2"})) {
-    guess.choices = reduced;
-  } else if (IsOneOf(name, {"Topk", "Sort", "Multinomial", "Randperm"}) && !input.shape.empty()) {
-    guess.choices = input.shape.back();
+  }
+  if (inputs.empty()) return guess;
+  const GuessFacts facts = FactsOf(inputs, output);
+  if (rule == GuessRule::kChoice && !is_mask && guess.constant) {
+    // The dimension is not known: a reduction removes it, and otherwise it is taken to be the last.
+    const Shape& shape = inputs[0].operand->shape;
+    const bool keeps_it =
+        !shape.empty() && output.shape.size() == shape.size() && output.shape.back() > 1;
+    guess.choices =
+        keeps_it ? shape.back() : facts.elements / std::max<int64_t>(output.elements(), 1);
+  } else if (const std::optional<double> value = GuessValue(rule, facts)) {
+    guess.constant = *value;
   }
   return guess;
 }
@@ -304,14 +315,15 @@ void Contents::Read(Bytes offset, std::span<std::byte> destination) const {
   }
 }
 
-bool WriteOutputs(absl::string_view name, std::span<const Placed> inputs,
+bool WriteOutputs(absl::string_view name, GuessRule rule, std::span<const Placed> inputs,
                   std::span<const Placed> outputs) {
   name = Stem(name);
   if (outputs.size() == 1 && Compute(name, inputs, outputs[0])) return true;
   for (const Placed& output : outputs) {
     if (output.contents == nullptr) continue;
     const Operand& operand = *output.operand;
-    const Guess guess = GuessOutput(name, inputs, operand);
+    const Guess guess =
+        GuessOutput(name, outputs.size() > 1 ? WithIndices(rule) : rule, inputs, operand);
     const bool worth_keeping =
         operand.type.kind != Kind::kFloat || operand.elements() <= kLargestGuessedFloats;
     if (IsSmall(output) && worth_keeping) {

@@ -10,6 +10,7 @@
 
 #include "absl/strings/string_view.h"
 #include "bindings/mindspore/tensors.h"
+#include "simulator/operators/guess.h"
 #include "tensor/values.h"
 
 namespace dryrun::cann {
@@ -41,6 +42,10 @@ class Contents {
   void Doubt();
   void CopyFrom(const Contents& source, Bytes source_offset, Bytes offset, Bytes size);
   void Read(Bytes offset, std::span<std::byte> destination) const;
+  // The value that every element was guessed to have, if the bytes are absent.
+  std::optional<Number> uniform() const {
+    return knowledge_ == Knowledge::kAbsent && guess_.choices == 0 ? guess_.constant : std::nullopt;
+  }
   Bytes size() const { return size_; }
 
  private:
@@ -59,7 +64,7 @@ struct Placed {
 };
 
 // `name` is CANN's, without "aclnn". Returns whether the outputs were computed rather than guessed.
-bool WriteOutputs(absl::string_view name, std::span<const Placed> inputs,
+bool WriteOutputs(absl::string_view name, GuessRule rule, std::span<const Placed> inputs,
                   std::span<const Placed> outputs);
 
 }  // namespace dryrun::cann

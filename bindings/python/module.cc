@@ -6,9 +6,11 @@
 #include <filesystem>
 
 #include "bindings/mindspore/virtual_cann.h"
+#include "bindings/python/kernels.h"
 #include "bindings/python/last_words.h"
 #include "bindings/python/python_sites.h"
 #include "google/protobuf/descriptor.pb.h"
+#include "simulator/catalogue.h"
 #include "simulator/cluster_report.h"
 #include "simulator/profile.pb.h"
 #include "simulator/ranks.h"
@@ -115,29 +117,14 @@ void BindAllocatorControls(py::class_<Simulator, std::shared_ptr<Simulator>>& si
       .def("capturing", FromDevice(+[](Device& device) { return device.capturing(); }));
 }
 
-// Each tensor is a shape and its bytes per element.
-using Tensors = std::vector<std::pair<std::vector<int64_t>, int>>;
-
-Seconds KernelSeconds(const Simulator& simulator, const std::string& name, const Tensors& inputs,
-                      const Tensors& outputs, const std::string& attributes, bool causal) {
-  const auto specs = [](const Tensors& tensors) {
-    std::vector<TensorSpec> result;
-    for (const auto& [shape, bytes] : tensors) {
-      result.push_back({.shape{shape.begin(), shape.end()}, .element_bytes = bytes});
-    }
-    return result;
-  };
-  return simulator.card()
-      .Prepare({name, specs(inputs), specs(outputs), attributes, causal})
-      ->duration;
-}
-
 void BindSimulator(py::module_& module) {
   py::class_<Simulator, std::shared_ptr<Simulator>> simulator(module, "Simulator");
   simulator
       .def(py::init([](const Path& device, int level, bool raise_oom, std::optional<Bytes> budget,
                        bool strict, std::optional<int64_t> max_compilations,
-                       std::optional<Bytes> margin, bool transfer) {
+                       std::optional<Bytes> margin, bool transfer, std::string stack,
+                       const std::vector<Path>& overlays, std::string torch_npu,
+                       std::string pytorch, bool report_refusals, bool fail_on_findings) {
              return ValueOrThrow(
                  Simulator::Create({.device = device.string(),
                                     .level = level,
@@ -147,10 +134,19 @@ void BindSimulator(py::module_& module) {
                                     .max_compilations = max_compilations,
                                     .warn = WarnInPython,
                                     .margin = margin,
-                                    .transfer = transfer}));
+                                    .transfer = transfer,
+                                    .card = {std::move(stack),
+                                             {overlays.begin(), overlays.end()},
+                                             std::move(torch_npu),
+                                             std::move(pytorch)},
+                                    .report_refusals = report_refusals,
+                                    .fail_on_findings = fail_on_findings}));
            }),
            py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
-           py::arg("margin") = py::none(), py::arg("transfer") = false)
+           py::arg("margin") = py::none(), py::arg("transfer") = false, py::arg("stack") = "",
+           py::arg("overlays") = std::vector<Path>(), py::arg("torch_npu") = "",
+           py::arg("pytorch") = "", py::arg("report_refusals") = false,
+           py::arg("fail_on_findings") = false)
       .def("profile", [](const Simulator& self) { return Serialize(self.card().profile()); })
       .def("check_allocator_settings",
            [](const Simulator& self) {
@@ -188,7 +184,7 @@ void BindSimulator(py::module_& module) {
            [](Simulator& self, const Path& path) { ThrowIfError(self.StartKernelTrace(path)); })
       .def("stop_kernel_trace", [](Simulator& self) { ThrowIfError(self.StopKernelTrace()); })
       .def("keep_history", &Simulator::KeepHistory)
-      .def("kernel_seconds", KernelSeconds)
+      .def("prepare", PrepareKernel)
       .def("snapshot",
            [](Simulator& self, bool with_history) {
              Snapshot snapshot;
@@ -213,7 +209,8 @@ void BindSimulator(py::module_& module) {
 void BindMessages(py::module_& module) {
   module.def("file_descriptors", [] {
     std::vector<py::bytes> files;
-    for (const auto* type : {Report::descriptor(), Snapshot::descriptor(), Profile::descriptor()}) {
+    for (const auto* type : {Report::descriptor(), Snapshot::descriptor(),
+                             OperatorRecord::descriptor(), Profile::descriptor()}) {
       google::protobuf::FileDescriptorProto file;
       type->file()->CopyTo(&file);
       files.push_back(Serialize(file));
@@ -225,6 +222,10 @@ void BindMessages(py::module_& module) {
     for (const Card& card : Card::BuiltIn()) profiles.push_back(Serialize(card.profile()));
     return profiles;
   });
+  module.def("built_in_cards", [] { return Serialize(BuiltInCards()); });
+  module.def("built_in_records", [] { return Serialize(BuiltInRecords()); });
+  module.def("operator_of_cann_function",
+             [](const std::string& name) { return Card::OperatorOfCannFunction(name); });
   module.def("render_text",
              [](const std::string& bytes) { return RenderText(Parse<Report>(bytes)); });
   module.def("render_json",

@@ -61,6 +61,11 @@ struct HostAllocator : c10::Allocator {
 inline void SetHostAllocator(c10::DeviceType /*type*/, HostAllocator* /*allocator*/) {}
 #endif
 
+// CUDA's efficient attention takes fewer key heads than query heads.
+inline constexpr bool kEfficientAttentionGroupsHeads = DRYRUN_TORCH_AT_LEAST(2, 14);
+// The wheels come with a cuDNN above 9.15, whose attention then comes first on the newest cards.
+inline constexpr bool kPrefersCudnnAttention = DRYRUN_TORCH_AT_LEAST(2, 11);
+
 #if DRYRUN_TORCH_AT_LEAST(2, 14)
 using CollectiveBackend = c10d::Backend;
 #else

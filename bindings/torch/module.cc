@@ -96,11 +96,12 @@ PYBIND11_MODULE(_device, module) {
   module.def("install", Install);
   module.def("install_autocast", InstallAutocast);
   module.def("install_fused_operator", InstallFusedOperator);
-  module.def("install_derivative", [](const std::string& name, std::string backward,
-                                      std::vector<std::string> gradients,
-                                      std::map<std::string, int> outputs) {
-    InstallDerivative(name, {std::move(backward), std::move(gradients), std::move(outputs)});
-  });
+  module.def("install_derivative",
+             [](const std::string& name, std::string backward, std::vector<std::string> gradients,
+                std::vector<std::string> outputs, std::vector<std::string> output_gradients) {
+               InstallDerivative(name, {std::move(backward), std::move(gradients),
+                                        std::move(outputs), std::move(output_gradients)});
+             });
   module.def("adopt_operator", AdoptOperator);
 
   module.attr("most_devices") = Simulator::kMaxDevices;
@@ -113,6 +114,7 @@ PYBIND11_MODULE(_device, module) {
     GetSimulator().SetReleaseTraits(
         {keeps_blas_workspace, reads_common_variable, std::move(unknown_keys)});
   });
+  module.def("is_in_bad_fork", IsInBadFork);
   module.def("set_device_counts", SetDeviceCounts);
   module.def("device_count", VisibleDevices);
   module.def("resolve", Resolve);

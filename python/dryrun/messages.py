@@ -15,6 +15,7 @@ def _message_class(name: str) -> Any:
     return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"dryrun.{name}"))
 
 
+Catalogue = _message_class("Catalogue")
 Probe = _message_class("Probe")
 Profile = _message_class("Profile")
 RankReport = _message_class("RankReport")

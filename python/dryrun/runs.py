@@ -17,6 +17,8 @@ from dryrun.errors import RunAborted, SetupError, StepLimitReached
 
 VISIBLE_CARDS = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
 
+STACK_VARIABLE = "DRYRUN_STACK"
+
 _runs: list["Run"] = []
 
 
@@ -39,6 +41,17 @@ class Options:
     # Existing files and folders that may really change.
     allow_writes: Sequence[str | os.PathLike[str]] = ()
     level: int = 1
+    # None is DRYRUN_STACK's, or else the one that goes with the installed packages.
+    stack: str | None = None
+    overlays: Sequence[str | os.PathLike[str]] = ()
+    unsupported: str = "raise"
+    fail_on_findings: bool = False
+
+    def with_whole_paths(self) -> "Options":
+        """For a process that may work in another folder."""
+        device = str(Path(self.device).resolve()) if Path(self.device).is_file() else self.device
+        overlays = [str(Path(overlay).resolve()) for overlay in self.overlays]
+        return dataclasses.replace(self, device=device, overlays=overlays)
 
 
 class Run:
@@ -46,8 +59,9 @@ class Run:
 
     def __init__(self, options: Options, job_folder: Path | None = None) -> None:
         """The processes of a job share its folder as their scratch."""
-        if options.oom not in ("report", "raise"):
-            raise ValueError(f"oom must be 'report' or 'raise', not {options.oom!r}")
+        for name, choice in (("oom", options.oom), ("unsupported", options.unsupported)):
+            if choice not in ("report", "raise"):
+                raise ValueError(f"{name} must be 'report' or 'raise', not {choice!r}")
         self.options = options
         self.simulator = _core.Simulator(
             options.device,
@@ -58,6 +72,12 @@ class Run:
             options.max_compilations,
             margin=size_of(options.margin),
             transfer=options.transfer,
+            stack=options.stack or os.environ.get(STACK_VARIABLE, ""),
+            overlays=list(options.overlays),
+            torch_npu=_installed("torch_npu"),
+            pytorch=_installed("torch"),
+            report_refusals=options.unsupported == "report",
+            fail_on_findings=options.fail_on_findings,
         )
         self.profile = messages.Profile.FromString(self.simulator.profile())
         if options.transfer and self.profile.device_type != "npu":
@@ -162,6 +182,15 @@ class Run:
 
     def record_diversion(self, action: str, target: object) -> None:
         self.simulator.add_diversion(action, printable(str(target)))
+
+
+@functools.cache
+def _installed(package: str) -> str:
+    """Its release, or nothing. Much quicker than importlib.metadata, which every process would load."""
+    for folder in sys.path:
+        for found in Path(folder).glob(f"{package}-*.dist-info"):
+            return found.stem.partition("-")[2]
+    return ""
 
 
 def size_of(size: int | str | None) -> int | None:

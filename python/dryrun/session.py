@@ -64,10 +64,7 @@ def _set_variables(run: runs.Run) -> None:
         for name, value in variables.items():
             run.set_variable(name, value)
     run.set_variable(LEVEL_VARIABLE, str(run.options.level))
-    device = Path(run.options.device)
-    run.set_variable(
-        DEVICE_VARIABLE, str(device.resolve()) if device.is_file() else run.options.device
-    )
+    run.set_variable(DEVICE_VARIABLE, run.options.with_whole_paths().device)
     run.set_variable(_PARENT_VARIABLE, str(os.getpid()))
 
 

@@ -237,7 +237,8 @@ absl::StatusOr<AllocatorConfig> ParseAllocatorConfig(const Profile& profile,
 absl::StatusOr<std::string> AllocatorSettingsFromEnvironment(const Profile& profile) {
   const std::string& variable = profile.allocator().config_variable();
   const char* own = std::getenv(variable.c_str());
-  const char* common = std::getenv("PYTORCH_ALLOC_CONF");
+  const char* common =
+      profile.allocator().ignores_common_variable() ? nullptr : std::getenv("PYTORCH_ALLOC_CONF");
   if (own == nullptr) return common == nullptr ? "" : common;
   DRYRUN_RETURN_IF_ERROR(Require(common == nullptr || !profile.allocator().exclusive_settings(),
                                  "Both ", variable,

@@ -1,9 +1,14 @@
 """Most tests share one process, each on a fresh virtual NPU. The rest run the command."""
 
+import os
+
 import pytest
 from support import ROOT, Shell
 
 import dryrun
+
+# The default stack follows the installed PyTorch, and the tests run on several.
+os.environ["DRYRUN_STACK"] = "cann-9.2"
 
 
 @pytest.fixture

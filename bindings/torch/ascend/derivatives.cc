@@ -26,11 +26,17 @@ struct Wiring {
 
 Wiring Wire(const c10::OperatorHandle& forward, const Derivative& derivative) {
   Wiring wiring{forward, FindOperator(derivative.backward_operator)};
-  bool has_gradient = false;
+  bool has_gradient = !derivative.output_gradients.empty();
   for (const c10::Argument& argument : wiring.backward.schema().arguments()) {
     const std::optional<int> same_name = forward.schema().argumentIndexWithName(argument.name());
-    if (derivative.outputs.contains(argument.name())) {
-      wiring.sources.emplace_back(Wiring::From::kOutput, derivative.outputs.at(argument.name()));
+    const auto place_in = [&argument](const std::vector<std::string>& names) {
+      const auto found = std::ranges::find(names, argument.name());
+      return found == names.end() ? -1 : static_cast<int>(found - names.begin());
+    };
+    if (const int output = place_in(derivative.outputs); output >= 0) {
+      wiring.sources.emplace_back(Wiring::From::kOutput, output);
+    } else if (const int owner = place_in(derivative.output_gradients); owner >= 0) {
+      wiring.sources.emplace_back(Wiring::From::kGradient, owner);
     } else if (same_name) {
       wiring.sources.emplace_back(Wiring::From::kArgument, *same_name);
     } else if (absl::string_view name = argument.name(); absl::ConsumeSuffix(&name, "_size")) {
@@ -92,8 +98,14 @@ struct FusedOperator : torch::autograd::Function<FusedOperator> {
     }
     context->save_for_backward(std::move(saved));
     context->saved_data["pending"] = c10::IValue::make_capsule(std::move(pending));
-    context->mark_non_differentiable({outputs.begin() + 1, outputs.end()});
-    context->set_materialize_grads(false);
+    variable_list constants;
+    for (int i = 0; i < std::ssize(outputs); ++i) {
+      const bool has_gradient =
+          std::ranges::count(wiring.sources, std::pair(Wiring::From::kGradient, i)) > 0;
+      if (!has_gradient) constants.push_back(outputs[i]);
+    }
+    context->mark_non_differentiable(constants);
+    context->set_materialize_grads(outputs.size() > constants.size() + 1);
     return outputs;
   }
 
@@ -103,17 +115,18 @@ struct FusedOperator : torch::autograd::Function<FusedOperator> {
         c10::static_intrusive_pointer_cast<Pending>(context->saved_data["pending"].toCapsule());
     // One for each differentiable input, and none for forward's last two arguments.
     variable_list gradients(pending->results.size() + 2);
-    if (!output_gradients[0].defined()) return gradients;
+    if (std::ranges::none_of(output_gradients, &at::Tensor::defined)) return gradients;
     Stack stack = pending->arguments;
     const variable_list saved = context->get_saved_variables();
     for (size_t i = 0; i < saved.size(); ++i) stack[pending->saved_positions[i]] = saved[i];
     for (size_t i = 0; i < stack.size(); ++i) {
-      if (pending->wiring->sources[i].first == Wiring::From::kGradient)
-        stack[i] = output_gradients[0];
+      const auto [from, index] = pending->wiring->sources[i];
+      if (from == Wiring::From::kGradient) stack[i] = output_gradients[index];
     }
     pending->wiring->backward.callBoxed(stack);
     for (size_t i = 0; i < pending->results.size(); ++i) {
-      if (context->needs_input_grad(i)) gradients[i] = stack[pending->results[i]].toTensor();
+      const c10::IValue& result = stack[pending->results[i]];
+      if (context->needs_input_grad(i) && result.isTensor()) gradients[i] = result.toTensor();
     }
     return gradients;
   }

@@ -2,12 +2,14 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/empty_like_native.h>
 #include <ATen/ops/matmul_backward.h>
+#include <ATen/ops/norm_except_dim.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "bindings/torch/install.h"
-#include "bindings/torch/operators/operator.h"
+#include "bindings/torch/operators/operation.h"
 #include "simulator/session.h"
 
 namespace dryrun::pytorch {
@@ -129,6 +131,8 @@ at::Tensor Attention(const at::Tensor& query, const at::Tensor& key, const at::T
     const int64_t heads = query.sym_size(1).guard_int(__FILE__, __LINE__);
     return CallNpu(handle, {query, key, value, heads, "BNSD"},
                    {{"atten_mask", FusedMask(query, key, mask, is_causal)},
+                    {"scale", scale.value_or(
+                                  1 / std::sqrt(query.sym_size(3).guard_int(__FILE__, __LINE__)))},
                     {"keep_prob", 1 - dropout},
                     {"sparse_mode", is_causal ? 2 : 0}})[0]
         .toTensor();
@@ -162,10 +166,38 @@ at::Tensor ToCopy(const at::Tensor& self, std::optional<c10::ScalarType> dtype,
     }
     dtype = c10::kFloat;
   }
-  if (format == c10::MemoryFormat::ChannelsLast || format == c10::MemoryFormat::ChannelsLast3d) {
-    AddIssue({"channels_last", "torch_npu refuses .to(memory_format=channels_last)"});
+  if (format > c10::MemoryFormat::Preserve) {
+    CheckMemoryFormat("_to_copy", *format);
+    format = c10::MemoryFormat::Contiguous;
   }
   return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, format);
+}
+
+at::Tensor EmptyLike(const at::Tensor& self, std::optional<c10::ScalarType> dtype,
+                     std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                     std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> format) {
+  const bool stays = !device || device->type() == GetBackend().type;
+  const bool is_strided = format > c10::MemoryFormat::Preserve || !self.is_contiguous();
+  if (stays && is_strided &&
+      CheckMemoryFormat("empty_like", format.value_or(c10::MemoryFormat::Preserve)) ==
+          ResultLayout::kContiguous) {
+    format = c10::MemoryFormat::Contiguous;
+  }
+  return at::native::empty_like(self, dtype, layout, device, pin_memory, format);
+}
+
+// The card's "indices" are a mask that only its own kernel can read.
+at::Tensor MaxPoolBackward(const at::Tensor& gradient, const at::Tensor& self,
+                           c10::IntArrayRef window, c10::IntArrayRef stride,
+                           c10::IntArrayRef padding, c10::IntArrayRef dilation, bool ceil_mode,
+                           const at::Tensor& /*mask*/) {
+  static const c10::OperatorHandle handle = FindOperator("npu::_max_pool2d_backward");
+  return CallNpu(handle, {gradient, self, window, stride, padding, dilation, ceil_mode})[0]
+      .toTensor();
+}
+
+at::Tensor WeightNorm(const at::Tensor& direction, const at::Tensor& gain, int64_t dim) {
+  return direction.mul(gain.div(at::norm_except_dim(direction, 2, dim)));
 }
 
 // So that Module.to keeps each Parameter object, and with it tied weights and optimizers'
@@ -188,7 +220,10 @@ void InstallAscendOperators() {
   Kernels("aten", GetBackend().autograd_key)
       .impl("matmul_backward", TORCH_FN(RecordedMatmulBackward));
   aten.impl("_to_copy", TORCH_FN(ToCopy));
+  aten.impl("empty_like", TORCH_FN(EmptyLike));
+  aten.impl("max_pool2d_with_indices_backward", TORCH_FN(MaxPoolBackward));
   for (const c10::DispatchKey key : {GetBackend().key, GetBackend().autograd_key}) {
+    Kernels("aten", key).impl("_weight_norm", TORCH_FN(WeightNorm));
     Kernels("aten", key).impl("scaled_dot_product_attention", TORCH_FN(Attention));
     Kernels("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(CanSwapData));
     Kernels("aten", key).impl("native_dropout", TORCH_FN(Dropout));

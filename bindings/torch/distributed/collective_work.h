@@ -9,6 +9,7 @@
 
 #include "bindings/torch/distributed/exchange.h"
 #include "bindings/torch/host/offloaded_state.h"
+#include "bindings/torch/operators/operation.h"
 #include "bindings/torch/values/contents.h"
 
 namespace dryrun::pytorch {
@@ -161,10 +162,19 @@ class VirtualWork final : public c10d::Work {
     }
   }
 
+  // Ranks must reduce in one dtype. Other collectives only move bytes.
+  static std::string AgreedDtype(const Exchange& exchange) {
+    const bool reduces = exchange.kind == Collective::kAllReduce ||
+                         exchange.kind == Collective::kReduce ||
+                         exchange.kind == Collective::kReduceScatter;
+    return reduces && !exchange.inputs.empty() ? DtypeName(exchange.inputs[0].scalar_type()) : "";
+  }
+
   SharedObject Post(const Exchange& exchange, const Contribution& own) const {
     const py::gil_scoped_acquire gil;
     py::object ticket = group_->channel->attr("post")(
         NameOf(exchange.kind), exchange.peer, on_host() ? exchange.tag : 0, AgreedSize(exchange),
+        AgreedDtype(exchange),
         py::make_tuple(static_cast<int>(own.knowledge), py::bytes(own.data), own.pieces));
     return ticket.is_none() ? nullptr : Share(std::move(ticket));
   }

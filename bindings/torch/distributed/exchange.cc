@@ -218,6 +218,13 @@ void Deliver(const Exchange& exchange, const Contributions& received, const Memb
         "Collectives on host tensors gave guesses: ranks that are not simulated repeat their "
         "stand-in's values, and tensors above 64 MiB are left as they are.");
   }
+  // Views that make up a whole storage leave nothing of what it held.
+  Buffer* shared = BufferOf(exchange.outputs[0]);
+  const auto is_part = [shared](const at::Tensor& output) { return BufferOf(output) == shared; };
+  if (known && shared != nullptr && std::ranges::all_of(exchange.outputs, is_part) &&
+      result.numel() == StorageElements(exchange.outputs[0])) {
+    shared->contents = {.blank = true};
+  }
   int64_t start = 0;
   for (const at::Tensor& output : exchange.outputs) {
     if (!known) {

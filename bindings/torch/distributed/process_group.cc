@@ -10,6 +10,7 @@
 #include "bindings/torch/distributed/collective_work.h"
 #include "bindings/torch/distributed/exchange.h"
 #include "bindings/torch/host/offloaded_state.h"
+#include "bindings/torch/operators/operation.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -289,15 +290,27 @@ class VirtualBackend final : public compat::CollectiveBackend {
     return NewTensor({{bytes}, {1}, c10::kByte, bytes}, context);
   }
 
-  // Both libraries gather into one flat tensor, and reduce from one. HCCL's all-to-all needs both.
-  Tensors Staging(const Exchange& exchange) const {
-    const bool flattens = exchange.kind == Collective::kAllGather ||
-                          exchange.kind == Collective::kReduceScatter ||
-                          (exchange.kind == Collective::kAllToAll && !GetBackend().is_cuda());
+  // Has the card check the call. Returns the copies that its library works on.
+  Tensors Stage(const Exchange& exchange) const {
+    if (on_host()) return {};
+    Operation operation = NewOperation(c10::str("c10d::", NameOf(exchange.kind)));
+    for (const at::Tensor& input : exchange.inputs) operation.inputs.push_back(SpecOf(input));
+    for (const at::Tensor& output : exchange.outputs) operation.outputs.push_back(SpecOf(output));
+    // In the order of Reduction.
+    constexpr std::array kReductions = {"SUM",  "AVG", "PRODUCT", "MIN",       "MAX",
+                                        "BAND", "BOR", "BXOR",    "PREMUL_SUM"};
+    operation.arguments.emplace_back(
+        "reduction", Value(std::string(kReductions[static_cast<size_t>(exchange.reduction)])));
+    operation.arguments.emplace_back("ranks", Value(size_));
+    const Tensors& some = exchange.inputs.empty() ? exchange.outputs : exchange.inputs;
+    const c10::DeviceIndex index =
+        Resolve(!some.empty() && OnCard(some[0]) ? some[0].device().index() : -1);
+    Simulator& simulator = GetSimulator();
+    const std::shared_ptr<const Kernel> kernel = simulator.card().Prepare(std::move(operation));
+    Check(simulator.Check(kernel, CurrentContext(index)));
     Tensors staging;
-    for (const Tensors* list : {&exchange.inputs, &exchange.outputs}) {
-      if (on_host() || !flattens || list->size() < 2) continue;
-      staging.push_back(Scratch(SizeOf(*list), list->front().device().index()));
+    for (const Bytes bytes : kernel->requests) {
+      if (bytes > 0) staging.push_back(Scratch(bytes, index));
     }
     return staging;
   }
@@ -341,6 +354,12 @@ class VirtualBackend final : public compat::CollectiveBackend {
 
   // A rank that has a role of its own differs from this one.
   void Invite(const Exchange& exchange) const {
+    const bool collects =
+        exchange.kind == Collective::kReduce || exchange.kind == Collective::kGather;
+    if (collects && exchange.peer == rank_ && size_ > 1 && !on_host()) {
+      const py::gil_scoped_acquire gil;
+      group_->channel->attr("invite")((rank_ + 1) % size_, /*for_values=*/false);
+    }
     if (exchange.peer < 0 || exchange.peer == rank_) return;
     const bool is_source = exchange.kind != Collective::kReduce && !exchange.outputs.empty();
     const bool for_values = is_source && NeedsTrueValues(exchange);
@@ -371,7 +390,7 @@ class VirtualBackend final : public compat::CollectiveBackend {
       const Bytes bytes = exchange.kind == Collective::kBarrier
                               ? 0
                               : std::max(SizeOf(exchange.inputs), SizeOf(exchange.outputs));
-      work->Add(exchange, Staging(exchange),
+      work->Add(exchange, Stage(exchange),
                 {exchange.kind, bytes, exchange.peer, batched, asynchronous},
                 echo ? &*echo : nullptr);
     }

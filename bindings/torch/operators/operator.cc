@@ -1,7 +1,9 @@
 #include "bindings/torch/operators/operator.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "bindings/torch/install.h"
+#include "bindings/torch/operators/operation.h"
 #include "bindings/torch/operators/recipe.h"
 #include "bindings/torch/values/host_reads.h"
 #include "bindings/torch/values/propagation.h"
@@ -71,13 +73,13 @@ bool NeedsOwnKernel(const c10::OperatorHandle& handle) {
           (absl::StartsWith(name, "_foreach_") || GetSimulator().card().RunsAsOneKernel(name)));
 }
 
-bool HasMatrixLayout(const at::Tensor& tensor) {
-  if (tensor.dim() < 2) return true;
-  const auto runs_along = [&tensor](int64_t inner, int64_t outer) {
-    return (tensor.stride(inner) == 1 || tensor.size(inner) == 1) &&
-           (tensor.stride(outer) >= tensor.size(inner) || tensor.size(outer) == 1);
-  };
-  return runs_along(-1, -2) || runs_along(-2, -1);
+// The calls of this thread stand for an operator that the card has whole.
+thread_local int depth_in_composites = 0;
+
+Context LaunchContext(c10::DeviceIndex device) {
+  Context context = CurrentContext(device);
+  context.checked = depth_in_composites > 0;
+  return context;
 }
 
 c10::IValue MakeResult(const Recipe::Result& result, const Context& context, Call& call) {
@@ -108,7 +110,7 @@ void Execute(const Operator& op, torch::jit::Stack& stack) {
     return;
   }
   const std::shared_ptr<const Recipe> recipe = FindRecipe(call);
-  const Context context = CurrentContext(recipe->device);
+  const Context context = LaunchContext(recipe->device);
   for (const auto& [index, layout] : recipe->resizes) {
     Operand& operand = call.operands[index];
     const PlainDispatch plain;
@@ -122,23 +124,32 @@ void Execute(const Operator& op, torch::jit::Stack& stack) {
   for (const Operand& operand : call.operands) {
     if (operand.written) call.outputs.push_back(*operand.tensor);
   }
-  const at::Tensor scratch = recipe->side_stream_scratch
-                                 ? NewSideStreamTensor(*recipe->side_stream_scratch, context)
-                                 : at::Tensor();
+  const Bytes aside = recipe->kernel->side_stream_bytes;
+  const at::Tensor scratch =
+      aside > 0 ? NewSideStreamTensor({{aside}, {1}, c10::kByte, aside}, context) : at::Tensor();
   Check(GetSimulator().Launch(recipe->kernel, context));
   SetOutputValues(call);
   torch::jit::drop(stack, count);
   for (c10::IValue& result : results) stack.push_back(std::move(result));
 }
 
-TensorSpec SpecOf(const at::Tensor& tensor) {
-  if (!tensor.defined()) return {};
-  return {.shape{tensor.sizes().begin(), tensor.sizes().end()},
-          .dtype = std::string(c10::getDtypeNames(tensor.scalar_type()).first),
-          .element_bytes = static_cast<int>(tensor.element_size()),
-          .contiguous = tensor.is_contiguous(),
-          .format = FormatOf(tensor),
-          .matrix_layout = HasMatrixLayout(tensor)};
+void CheckAndCompose(const Operator& op, torch::jit::Stack& stack) {
+  Call call{op, torch::jit::last(stack, op.handle.schema().arguments().size())};
+  // A fake tensor or a DTensor has no sizes that a card would see.
+  bool is_plain = true;
+  for (const c10::IValue& argument : call.arguments) {
+    ForEachTensor(argument, [&is_plain](const at::Tensor& tensor) {
+      is_plain &= !tensor.defined() || (!tensor.key_set().has(DispatchKey::Python) &&
+                                        tensor.layout() == c10::kStrided && tensor.has_storage());
+    });
+  }
+  if (is_plain && depth_in_composites == 0) {
+    const std::shared_ptr<const Recipe> recipe = FindRecipe(call);
+    Check(GetSimulator().Check(recipe->kernel, CurrentContext(recipe->device)));
+  }
+  depth_in_composites += is_plain ? 1 : 0;
+  const absl::Cleanup leave = [is_plain] { depth_in_composites -= is_plain ? 1 : 0; };
+  op.handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
 }
 
 void LaunchWithoutRecipe(const std::string& name, at::TensorList inputs, at::TensorList outputs) {
@@ -147,7 +158,7 @@ void LaunchWithoutRecipe(const std::string& name, at::TensorList inputs, at::Ten
   for (const at::Tensor& output : outputs) operation.outputs.push_back(SpecOf(output));
   Simulator& simulator = GetSimulator();
   Check(simulator.Launch(simulator.card().Prepare(std::move(operation)),
-                         CurrentContext(inputs[0].device().index())));
+                         LaunchContext(inputs[0].device().index())));
 }
 
 c10::IValue MapTensors(const c10::IValue& value,
@@ -167,8 +178,15 @@ void InstallOperators() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
-    if (name.getNamespace() != "aten" || !handle || !NeedsOwnKernel(*handle)) continue;
-    Kernels("aten", GetBackend().key).impl(c10::toString(name).c_str(), BoxedKernel(Execute));
+    if (name.getNamespace() != "aten" || !handle) continue;
+    if (NeedsOwnKernel(*handle)) {
+      Kernels("aten", GetBackend().key).impl(c10::toString(name).c_str(), BoxedKernel(Execute));
+    } else if (handle->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+               GetSimulator().card().ChecksWhole(name.name.substr(name.name.find("::") + 2))) {
+      for (const DispatchKey key : {GetBackend().key, GetBackend().autograd_key}) {
+        Kernels("aten", key).impl(c10::toString(name).c_str(), BoxedKernel(CheckAndCompose));
+      }
+    }
   }
   Kernels("_", GetBackend().key).fallback(torch::CppFunction::makeFromBoxedFunction<Fallback>());
 }

@@ -8,24 +8,6 @@
 
 namespace dryrun::pytorch {
 
-// How an operator's results are guessed when its inputs are absent. See values/guesses.cc.
-enum class GuessRule : uint8_t {
-  kNone,
-  kNeverTrue,  // isnan, isinf
-  kEqual,
-  kNotEqual,
-  kChoice,  // indices along a dimension
-  kAbove,
-  kBelow,
-  kAny,
-  kAll,
-  kSum,
-  kLargest,
-  kSmallest,
-  kMean,
-  kOverflowCheck,
-};
-
 // What is true of an operator whatever its arguments.
 struct Operator {
   explicit Operator(const c10::OperatorHandle& operator_handle);
@@ -50,6 +32,8 @@ struct Operator {
   bool floats_set_shapes = false;
   // Small results can be computed by its CPU kernel.
   bool runs_on_host = false;
+  // It is only checked, and PyTorch then composes it from others.
+  bool is_composite = false;
   GuessRule guess = GuessRule::kNone;
 };
 
@@ -76,7 +60,8 @@ void Execute(const Operator& op, torch::jit::Stack& stack);
 // Accounts for a kernel that has no Recipe, because its outputs' shapes depend on values.
 void LaunchWithoutRecipe(const std::string& name, at::TensorList inputs, at::TensorList outputs);
 
-TensorSpec SpecOf(const at::Tensor& tensor);
+// Has the card check a composite operator as a whole, and then runs its parts.
+void CheckAndCompose(const Operator& op, torch::jit::Stack& stack);
 
 // Makes a boxed kernel of a function that needs its Operator.
 torch::CppFunction BoxedKernel(void (*function)(const Operator&, torch::jit::Stack&));

@@ -10,26 +10,6 @@ bool IsOneOf(const std::string& name, std::initializer_list<absl::string_view> n
   return std::ranges::count(names, name) > 0;
 }
 
-GuessRule RuleFor(const std::string& name) {
-  if (IsOneOf(name, {"isnan", "isinf", "isposinf", "isneginf"})) return GuessRule::kNeverTrue;
-  if (name == "eq") return GuessRule::kEqual;
-  if (name == "ne") return GuessRule::kNotEqual;
-  if (IsOneOf(name, {"argmax", "argmin", "topk", "sort", "multinomial", "kthvalue", "median",
-                     "mode", "npu_moe_gating_top_k_softmax"})) {
-    return GuessRule::kChoice;
-  }
-  if (IsOneOf(name, {"gt", "ge"})) return GuessRule::kAbove;
-  if (IsOneOf(name, {"lt", "le"})) return GuessRule::kBelow;
-  if (name == "any") return GuessRule::kAny;
-  if (name == "all") return GuessRule::kAll;
-  if (IsOneOf(name, {"sum", "count_nonzero"})) return GuessRule::kSum;
-  if (IsOneOf(name, {"max", "amax"})) return GuessRule::kLargest;
-  if (IsOneOf(name, {"min", "amin"})) return GuessRule::kSmallest;
-  if (name == "mean") return GuessRule::kMean;
-  if (name == "_amp_foreach_non_finite_check_and_unscale_") return GuessRule::kOverflowCheck;
-  return GuessRule::kNone;
-}
-
 }  // namespace
 
 Operator::Operator(const c10::OperatorHandle& operator_handle) : handle(operator_handle) {
@@ -41,8 +21,10 @@ Operator::Operator(const c10::OperatorHandle& operator_handle) : handle(operator
   is_embedding = name == "embedding";
   is_random = handle.hasTag(at::Tag::nondeterministic_seeded);
   pointwise = handle.hasTag(at::Tag::pointwise) || is_copy || name == "clone";
-  guess = RuleFor(name);
-  if (IsOneOf(name, {"max", "min"}) && schema.returns().size() == 2) guess = GuessRule::kChoice;
+  guess = GetSimulator().card().GuessRuleOf(name);
+  if (schema.returns().size() > 1) guess = WithIndices(guess);
+  is_composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+                 GetSimulator().card().ChecksWhole(name);
 
   const bool in_place = absl::EndsWith(name, "_");
   const bool ignores_self =

@@ -2,11 +2,12 @@
 #include "bindings/torch/operators/recipe.h"
 
 #include <ATen/EmptyTensor.h>
+#include <c10/util/strides.h>
 
 #include <map>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
+#include "bindings/torch/operators/operation.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -154,47 +155,64 @@ Recipe::Result DescribeResult(const c10::IValue& value, const c10::Argument& dec
   return result;
 }
 
-TensorSpec SpecOf(const Layout& layout) {
-  if (layout.dtype == c10::ScalarType::Undefined) return {};
-  return {.shape{layout.sizes.begin(), layout.sizes.end()},
-          .dtype = std::string(c10::getDtypeNames(layout.dtype).first),
-          .element_bytes = static_cast<int>(c10::elementSize(layout.dtype)),
-          .format = layout.format.value_or(BaseFormat(layout.sizes.size()))};
+void Restride(ResultLayout wanted, Layout& layout) {
+  const size_t rank = layout.sizes.size();
+  if (wanted == ResultLayout::kContiguous) {
+    const c10::DimVector strides = c10::contiguous_strides(layout.sizes);
+    layout.strides.assign(strides.begin(), strides.end());
+  } else if (wanted == ResultLayout::kChannelsLast && (rank == 4 || rank == 5)) {
+    const c10::IntArrayRef sizes = layout.sizes;
+    const std::vector<int64_t> strides = rank == 4 ? c10::get_channels_last_strides_2d(sizes)
+                                                   : c10::get_channels_last_strides_3d(sizes);
+    layout.strides.assign(strides.begin(), strides.end());
+  }
 }
 
-Operation Describe(const Call& call, const Recipe& recipe, const Stack& meta_arguments) {
-  Operation operation{call.op.name};
-  const std::vector<c10::Argument>& declared = call.op.handle.schema().arguments();
-  for (size_t i = 0; i < declared.size(); ++i) {
-    const c10::IValue& argument = call.arguments[i];
-    bool is_tensor = false;
-    ForEachTensor(declared[i].is_out() ? meta_arguments[i] : argument,
-                  [&](const at::Tensor& tensor) {
-                    is_tensor = true;
-                    if (tensor.defined() && tensor.is_cpu()) return;
-                    (declared[i].is_out() ? operation.outputs : operation.inputs)
-                        .push_back(pytorch::SpecOf(tensor));
-                  });
-    // Kernels take Scalar arguments as data.
-    const bool is_data = declared[i].type()->kind() == c10::TypeKind::NumberType ||
-                         argument.isDouble() || (argument.isList() && !argument.isIntList());
-    if (!is_tensor && !is_data && !argument.isGenerator()) {
-      absl::StrAppend(&operation.attributes, c10::str(argument), ";");
+void Change(const ResultChange& change, Recipe::Result& result) {
+  result.on_side_stream |= change.on_side_stream;
+  result.staged |= change.staged;
+  for (Layout& layout : result.layouts) {
+    if (layout.dtype == c10::ScalarType::Undefined) continue;
+    if (change.shape || change.dtype) {
+      layout = Layout::Like(
+          at::detail::empty_meta(change.shape ? c10::IntArrayRef(*change.shape) : layout.sizes,
+                                 change.dtype ? DtypeCalled(*change.dtype) : layout.dtype));
     }
+    if (change.format) layout.SetFormat(*change.format);
   }
-  for (const Recipe::Result& result : recipe.results) {
-    for (const Layout& layout : result.layouts) operation.outputs.push_back(SpecOf(layout));
+}
+
+// Where the card's results differ from what the Meta kernel describes.
+void FollowRecord(const Operator& op, Recipe& recipe) {
+  // Any other operator's fake kernel is the only description of it.
+  const ResultLayout wanted =
+      op.handle.schema().name().starts_with("aten::") ? recipe.kernel->layout : ResultLayout::kKept;
+  for (Recipe::Result& result : recipe.results) {
+    for (Layout& layout : result.layouts) Restride(wanted, layout);
   }
-  const c10::IValue* causal = call.op.Find(call.arguments, "is_causal");
-  const c10::IValue* sparse = call.op.Find(call.arguments, "sparse_mode");
-  operation.causal = (causal != nullptr && causal->toBool()) ||
-                     (sparse != nullptr && (*sparse == 2 || *sparse == 3));
-  return operation;
+  for (auto& [operand, layout] : recipe.resizes) Restride(wanted, layout);
+  for (const ResultChange& change : recipe.kernel->result_changes) {
+    if (change.index < recipe.results.size()) Change(change, recipe.results[change.index]);
+  }
+}
+
+// The card's own refusal says more than what a Meta kernel makes of the same arguments.
+Stack InferOrRefuse(const Call& call, const Stack& arguments) {
+  try {
+    return Infer(call, arguments);
+  } catch (const std::exception&) {
+    Check(GetSimulator().card().Prepare(Describe(call, call.arguments))->support);
+    throw;
+  }
 }
 
 }  // namespace
 
 Recipe MakeRecipe(const Call& call) {
+  const Card& card = GetSimulator().card();
+  if (call.op.is_composite) {
+    return {.device = Resolve(-1), .kernel = card.Prepare(Describe(call, call.arguments))};
+  }
   Recipe recipe{.device = CommonDevice(call)};
   CheckMatchingDtypes(call);
   Stack arguments;
@@ -209,7 +227,7 @@ Recipe MakeRecipe(const Call& call) {
       return meta_operands.emplace_back(ToMeta(tensor));
     }));
   }
-  const Stack values = Infer(call, arguments);
+  const Stack values = InferOrRefuse(call, arguments);
   const c10::FunctionSchema& schema = call.op.handle.schema();
   for (size_t i = 0; i < values.size(); ++i) {
     const int argument = AliasedArgument(schema, schema.returns()[i]);
@@ -224,8 +242,12 @@ Recipe MakeRecipe(const Call& call) {
       recipe.resizes.emplace_back(i, Layout::Like(meta_operands[i]));
     }
   }
-  if (!GetBackend().is_cuda()) AdjustForAscend(call, recipe);
-  recipe.kernel = GetSimulator().card().Prepare(Describe(call, recipe, arguments));
+  Operation operation = Describe(call, arguments);
+  for (const Recipe::Result& result : recipe.results) {
+    for (const Layout& layout : result.layouts) operation.outputs.push_back(SpecOf(layout));
+  }
+  recipe.kernel = card.Prepare(std::move(operation));
+  FollowRecord(call.op, recipe);
   return recipe;
 }
 

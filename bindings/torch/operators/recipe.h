@@ -27,7 +27,6 @@ struct Recipe {
   std::vector<Result> results;
   // By operand: out= tensors that the call reshapes.
   std::vector<std::pair<size_t, Layout>> resizes;
-  std::optional<Layout> side_stream_scratch;
   std::shared_ptr<const Kernel> kernel;
 };
 
@@ -36,8 +35,5 @@ std::shared_ptr<const Recipe> FindRecipe(Call& call);
 
 // Throws what the card would for a bad call.
 Recipe MakeRecipe(const Call& call);
-
-// Where Ascend's kernels differ from what PyTorch's Meta kernels describe.
-void AdjustForAscend(const Call& call, Recipe& recipe);
 
 }  // namespace dryrun::pytorch

@@ -1,4 +1,6 @@
 // Finds a call's Recipe by everything about its arguments that could change the recipe.
+#include <ATen/Context.h>
+
 #include <bit>
 
 #include "absl/container/flat_hash_map.h"
@@ -12,7 +14,7 @@ namespace {
 // Bounds host memory when shapes never repeat, as in long generation.
 constexpr size_t kMostRecipes = 50'000;
 
-// 128 bits, so that a key can stand in for the arguments without any chance of a collision.
+// 128 bits, so that a key can stand in for the arguments with no practical chance of a collision.
 class Key {
  public:
   void Add(uint64_t word) {
@@ -61,7 +63,9 @@ void AddValue(const c10::IValue& value, int argument, Call& call, Key& key) {
   }
   if (value.isDouble()) {
     key.Add(4);
-    return key.Add(call.op.floats_set_shapes ? std::bit_cast<uint64_t>(value.toDouble()) : 0);
+    // A factor of 1 spares a kernel.
+    const bool matters = call.op.floats_set_shapes || value.toDouble() == 1;
+    return key.Add(matters ? std::bit_cast<uint64_t>(value.toDouble()) : 0);
   }
   if (value.isBool()) return key.Add(value.toBool() ? 5 : 6);
   if (value.isList()) {
@@ -83,10 +87,13 @@ struct Cache {
 }  // namespace
 
 std::shared_ptr<const Recipe> FindRecipe(Call& call) {
+  const Simulator& simulator = GetSimulator();
   Key key;
   key.Add(std::hash<c10::OperatorHandle>()(call.op.handle));
   key.Add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 16 |
-          (GetSimulator().internal_formats() ? 1 << 8 : 0) | static_cast<uint8_t>(Resolve(-1)));
+          (at::globalContext().deterministicAlgorithms() ? 1 << 10 : 0) |
+          (simulator.jit_compile() ? 1 << 9 : 0) | (simulator.internal_formats() ? 1 << 8 : 0) |
+          static_cast<uint8_t>(Resolve(-1)));
   for (size_t i = 0; i < call.arguments.size(); ++i) {
     AddValue(call.arguments[i], static_cast<int>(i), call, key);
   }

@@ -11,7 +11,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "bindings/torch/install.h"
-#include "bindings/torch/runtime/buffer.h"
+#include "bindings/torch/operators/operation.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -30,6 +30,7 @@ at::Tensor Empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
                  std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> memory_format) {
   const c10::ScalarType type = c10::dtype_or_default(dtype);
   const c10::DeviceGuard guard(CheckedDevice(type, device, pin_memory));
+  if (memory_format > c10::MemoryFormat::Preserve) CheckMemoryFormat("empty", *memory_format);
   return at::detail::empty_generic(sizes, DeviceAllocator(), c10::DispatchKeySet(GetBackend().key),
                                    type, memory_format);
 }

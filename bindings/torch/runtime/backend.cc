@@ -1,6 +1,7 @@
 #include "bindings/torch/runtime/backend.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <pthread.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <array>
@@ -14,6 +15,10 @@ namespace {
 Backend backend;
 std::atomic<int> visible_devices = 1;
 std::atomic<int> addressable_devices = 1;
+
+// The runs, as generations of the session, in which this process and its parent used the card.
+std::atomic<uint64_t> used_in = 0;
+std::atomic<uint64_t> parent_used_in = 0;
 
 struct ThreadState {
   uint64_t generation = 0;
@@ -38,9 +43,20 @@ Phase PhaseAt(const Site& site, Phase before) {
   return setting_up || site.converting_weights ? Phase::kSetup : Phase::kForward;
 }
 
+void RefuseFork(Simulator& simulator) {
+  const std::string kind = backend.is_cuda() ? "CUDA" : "NPU";
+  const std::string message =
+      c10::str("Cannot re-initialize ", kind, " in forked subprocess. To use ", kind,
+               " with multiprocessing, you must use the 'spawn' start method");
+  const Kernel refusal{.support = absl::FailedPreconditionError(message),
+                       .issues = {{.kind = "fork", .message = message, .refused = true}}};
+  Check(simulator.Check(std::make_shared<const Kernel>(refusal), {.site = CurrentSite()}));
+}
+
 }  // namespace
 
 void ChooseBackend(bool cuda) {
+  pthread_atfork(nullptr, nullptr, [] { parent_used_in = used_in.load(); });
   if (cuda)
     backend = {c10::DeviceType::CUDA, c10::DispatchKey::CUDA, c10::DispatchKey::AutogradCUDA};
 }
@@ -79,6 +95,8 @@ void SetDeviceCounts(int visible, int addressable) {
 
 int VisibleDevices() { return SimulatorIfAny() == nullptr ? 0 : visible_devices.load(); }
 
+bool IsInBadFork() { return parent_used_in != 0 && parent_used_in == SessionGeneration(); }
+
 void ResetThread() { GetThreadState() = {}; }
 
 c10::DeviceIndex Resolve(c10::DeviceIndex index) {
@@ -112,6 +130,8 @@ void WaitForStream(c10::DeviceIndex index, StreamId stream) {
 
 Context CurrentContext(c10::DeviceIndex index) {
   Simulator& simulator = GetSimulator();
+  if (IsInBadFork()) RefuseFork(simulator);
+  used_in.store(GetThreadState().generation, std::memory_order_relaxed);
   Context context{.device = index, .stream = CurrentStream(index), .site = CurrentSite()};
   const Phase phase = PhaseAt(context.site, simulator.phase());
   simulator.SetPhase(phase);

@@ -39,6 +39,9 @@ int VisibleDevices();
 // Forgets the device, streams and phase that an earlier run left this thread with.
 void ResetThread();
 
+// Whether this process was forked from one that had used the card in this run.
+bool IsInBadFork();
+
 // Checks an index, and turns -1 into the current device's.
 c10::DeviceIndex Resolve(c10::DeviceIndex index);
 void SetCurrentDevice(c10::DeviceIndex index);

@@ -36,59 +36,15 @@ bool GuessChoices(const Call& call) {
   return true;
 }
 
-// x != x and |x| == inf are how PyTorch spells isnan and isinf.
-std::optional<bool> GuessEquality(const Call& call) {
-  const c10::IValue& other = call.arguments[1];
-  if (other.isDouble() && !std::isfinite(other.toDouble())) return false;
-  if (other.isTensor() && other.toTensor().is_same(call.arguments[0].toTensor())) return true;
-  return std::nullopt;
-}
-
-// A comparison with a huge number looks for overflow, and finds none.
-std::optional<bool> GuessIsAbove(const Call& call) {
-  constexpr double kHuge = 1e4;
-  const c10::IValue& bound = call.arguments[1];
-  if (!call.operands[0].tensor->is_floating_point() || !(bound.isDouble() || bound.isInt())) {
-    return std::nullopt;
-  }
-  const double value = bound.toScalar().toDouble();
-  return std::abs(value) >= kHuge ? std::optional(value < 0) : std::nullopt;
-}
-
-// Any other large absent mask counts as all true, which plans for the most memory.
-std::optional<double> GuessValue(const Call& call, const std::optional<c10::Scalar>& uniform) {
+GuessFacts FactsOf(const Call& call, const std::optional<c10::Scalar>& uniform) {
   const at::Tensor& input = *call.operands[0].tensor;
-  const std::optional<double> known = uniform ? std::optional(uniform->toDouble()) : std::nullopt;
-  const bool counts = !input.is_floating_point() || call.op.name == "count_nonzero";
-  const auto reduced =
-      static_cast<double>(input.numel()) / static_cast<double>(call.outputs[0].numel());
-  switch (call.op.guess) {
-    case GuessRule::kNeverTrue:
-      return 0;
-    case GuessRule::kEqual:
-    case GuessRule::kNotEqual:
-      if (const auto equal = GuessEquality(call))
-        return *equal == (call.op.guess == GuessRule::kEqual);
-      return std::nullopt;
-    case GuessRule::kAbove:
-    case GuessRule::kBelow:
-      if (const auto above = GuessIsAbove(call)) {
-        return *above == (call.op.guess == GuessRule::kAbove);
-      }
-      return std::nullopt;
-    case GuessRule::kAny:
-    case GuessRule::kAll:
-      return known.value_or(1) != 0;
-    case GuessRule::kSum:
-      if (call.op.name == "count_nonzero") return known.value_or(1) != 0 ? reduced : 0;
-      return known || counts ? std::optional(known.value_or(1) * reduced) : std::nullopt;
-    default:
-      break;
-  }
-  if (known || counts || call.outputs[0].numel() > 1) return known;
-  // Programs divide by the difference between the extremes.
-  if (call.op.guess == GuessRule::kMean) return std::nullopt;
-  return call.op.guess == GuessRule::kLargest ? 1 : 0.25;
+  GuessFacts facts{input.is_floating_point(), input.numel(), call.outputs[0].numel()};
+  if (uniform) facts.uniform = uniform->toDouble();
+  if (call.arguments.size() < 2) return facts;
+  const c10::IValue& other = call.arguments[1];
+  if (other.isDouble() || other.isInt()) facts.compared_with = other.toScalar().toDouble();
+  facts.compared_with_itself = other.isTensor() && other.toTensor().is_same(input);
+  return facts;
 }
 
 }  // namespace
@@ -109,7 +65,7 @@ bool GuessOutputs(const Call& call) {
   }
   if (call.outputs[0].numel() == 0 || input.is_complex()) return false;
   const std::optional<c10::Scalar> uniform = UniformValue(input);
-  const std::optional<double> value = GuessValue(call, uniform);
+  const std::optional<double> value = GuessValue(rule, FactsOf(call, uniform));
   if (!value) return false;
   // A large floating-point sum depends on the order of its additions.
   const bool follows =

@@ -37,11 +37,18 @@ class Channel:
             self._peers.invite([self._group.ranks[peer]], for_values=for_values)
 
     def post(
-        self, collective: str, peer: int, tag: int, size: int, values: tuple[int, bytes, list[int]]
+        self,
+        collective: str,
+        peer: int,
+        tag: int,
+        size: int,
+        dtype: str,
+        values: tuple[int, bytes, list[int]],
     ) -> Post | None:
         """Returns what to fetch, or None if there is nothing to wait for."""
         group, own = self._group, self._peers.rank
         amount = f" of {size:,} bytes" if size >= 0 else ""
+        amount += f" of {dtype}" if dtype else ""
         route: tuple[int, ...] = ()
         senders: str | int = group.key
         if collective in ("send", "recv"):

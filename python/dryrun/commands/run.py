@@ -18,6 +18,20 @@ json_option = click.option(
 )
 
 
+stack_option = click.option(
+    "--stack",
+    metavar="NAME",
+    help="The releases of CANN and torch_npu, such as cann-8.5. Default: those of your PyTorch.",
+)
+overlay_option = click.option(
+    "--overlay",
+    "overlays",
+    multiple=True,
+    metavar="FILE",
+    help="A profile file to lay over the card, as from `dryrun calibrate`. It can be repeated.",
+)
+
+
 class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # As with `python -m`, everything after the module's name is the module's.
@@ -44,6 +58,8 @@ class _RunCommand(click.Command):
     metavar="NAME|FILE",
     help="A card from `dryrun devices`, or a profile file.",
 )
+@stack_option
+@overlay_option
 @click.option("--cards", type=int, metavar="N", help="Run as torchrun would on N cards.")
 @click.option(
     "--ranks", metavar="LIST", help="Ranks to simulate: 0,8-11. Default: those that differ."
@@ -56,6 +72,14 @@ class _RunCommand(click.Command):
     show_default=True,
     help="Note the first failure and go on to show the full need, or raise where the card would.",
 )
+@click.option(
+    "--unsupported",
+    type=click.Choice(["raise", "report"]),
+    default="raise",
+    show_default=True,
+    help="Raise where the card refuses an operator, or go on and list every refusal.",
+)
+@click.option("--fail-on-findings", is_flag=True, help="Fail on any portability finding.")
 @click.option("--budget", metavar="SIZE", help="Fail when peak reserved memory is above SIZE.")
 @click.option("--margin", metavar="SIZE", help="Fail when less than SIZE of the card is left.")
 @click.option("--strict", is_flag=True, help="Fail on any guessed value.")
@@ -102,7 +126,12 @@ def run(
     program = Program.find(module, arguments)
     chosen = _checked_options(options, program)
     outputs = Outputs.checked(
-        json_path, snapshot, events, html, trace, inputs=[*program.files, chosen.device]
+        json_path,
+        snapshot,
+        events,
+        html,
+        trace,
+        inputs=[*program.files, chosen.device, *options["overlays"]],
     )
     # Should the job's keeper be killed, its processes become this one's.
     forks.adopt_orphans()

@@ -106,10 +106,7 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 def _run_in(folder: Path, job: Job, group: int) -> Result:
-    device = Path(job.options.device)
-    options = dataclasses.replace(
-        job.options, device=str(device.resolve()) if device.is_file() else job.options.device
-    )
+    options = job.options.with_whole_paths()
     wanted = [name for name in ("html", *_PROCESS_FILES) if getattr(job.outputs, name)]
     settings = Settings(folder, options, os.getpid(), wanted)
     settings.publish()

@@ -11,7 +11,6 @@ from dryrun.errors import SetupError
 from dryrun.pytorch import compat, native, steps
 from dryrun.runs import VISIBLE_CARDS, Run
 
-_CARDS_PER_HOST = 8
 _UNSIMULATED_VARIABLES = {
     "npu": {
         "PYTORCH_NO_NPU_MEMORY_CACHING": "turns the caching allocator off",
@@ -42,11 +41,11 @@ def attach(run: Run, outermost: bool) -> None:
             f"this process has simulated {native.device_type} cards, and PyTorch cannot switch to "
             f"{device_type}; use a new process for {run.profile.name}"
         )
-    native.module.set_device_counts(*_device_counts(device_type))
+    native.module.set_device_counts(*_device_counts(run))
     native.module.reset_thread()
     native.module.set_release_traits(
         compat.KEEPS_BLAS_WORKSPACE,
-        compat.reads_common_allocator_variable(device_type),
+        _reads_common_variable(run),
         compat.unknown_allocator_keys(device_type),
     )
     run.before_report.append(lambda: _note_ignored_variables(run))
@@ -84,14 +83,19 @@ def _install(device_type: str) -> None:
     )
 
 
+def _reads_common_variable(run: Run) -> bool:
+    if run.profile.device_type == "cuda":
+        return compat.CUDA_READS_COMMON_VARIABLE
+    return not run.profile.allocator.ignores_common_variable
+
+
 def _note_ignored_variables(run: Run) -> None:
     device_type = run.profile.device_type
-    if "PYTORCH_ALLOC_CONF" in os.environ and not compat.reads_common_allocator_variable(
-        device_type
-    ):
+    if "PYTORCH_ALLOC_CONF" in os.environ and not _reads_common_variable(run):
+        release = run.profile.software.name or f"PyTorch {torch.__version__}"
         run.note(
             "unread_variable",
-            f"PYTORCH_ALLOC_CONF has no effect on this card with PyTorch {torch.__version__}; "
+            f"PYTORCH_ALLOC_CONF has no effect on this card with {release}; "
             f"set {run.profile.allocator.config_variable}.",
         )
     for name, effect in _UNSIMULATED_VARIABLES[device_type].items():
@@ -99,12 +103,12 @@ def _note_ignored_variables(run: Run) -> None:
             run.warn("unsimulated_variable", f"{name} is not simulated. On a card it {effect}.")
 
 
-def _device_counts(device_type: str) -> tuple[int, int]:
+def _device_counts(run: Run) -> tuple[int, int]:
     """How many cards the program is told of, and how many it may name."""
-    listed = os.environ.get(VISIBLE_CARDS[device_type])
+    listed = os.environ.get(VISIBLE_CARDS[run.profile.device_type])
     if listed is None:
         launched = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        return launched, max(launched, _CARDS_PER_HOST)
+        return launched, max(launched, run.profile.interconnect.cards_per_node)
     valid = re.match(r"((\d+|GPU-[\w-]+)(,|$))*", listed)
     count = len(re.findall(r"[^,]+", valid[0] if valid else ""))
     return count, count

@@ -18,9 +18,8 @@ OLDEST = (2, 7)
 BUILTIN_BACKENDS_ARE_PLUGINS = RELEASE >= (2, 14)
 # Later releases take cuBLAS's workspace for each product.
 KEEPS_BLAS_WORKSPACE = RELEASE < (2, 16)
-# The first release whose allocator reads PYTORCH_ALLOC_CONF. For an NPU that is torch_npu's, and
-# its stable releases up to 2.12 do not.
-_COMMON_VARIABLE_SINCE = {"cuda": (2, 10), "npu": (2, 13)}
+# Whether the CUDA allocator reads PYTORCH_ALLOC_CONF. For an NPU the software stack decides.
+CUDA_READS_COMMON_VARIABLE = RELEASE >= (2, 10)
 # Settings of the CUDA allocator, by the last release that is known to refuse them.
 _CUDA_KEYS_AFTER = {
     (2, 7): ("graph_capture_record_stream_reuse",),
@@ -28,10 +27,6 @@ _CUDA_KEYS_AFTER = {
     (2, 10): ("large_segment_size_mb", "pinned_free_catch_all", "throw_on_cudamalloc_oom"),
     (2, 12): ("pinned_max_cached_size_mb", "pinned_max_round_threshold_mb"),
 }
-
-
-def reads_common_allocator_variable(device_type: str) -> bool:
-    return _COMMON_VARIABLE_SINCE[device_type] <= RELEASE
 
 
 def unknown_allocator_keys(device_type: str) -> list[str]:

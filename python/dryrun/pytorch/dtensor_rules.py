@@ -9,12 +9,7 @@ from torch.distributed.tensor.experimental import register_sharding
 from torch.utils._pytree import tree_map_only
 
 from dryrun.pytorch import compat
-
-# These treat each row along the last dimension, or each head, by itself.
-_ROW_OPERATORS = """
-    _npu_dropout npu_add_rms_norm npu_dropout_backward npu_fusion_attention
-    npu_fusion_attention_grad npu_rms_norm npu_rms_norm_backward npu_rotary_mul
-    npu_rotary_mul_backward npu_swiglu npu_swiglu_backward"""
+from dryrun.pytorch.fused.registry import records
 
 
 @functools.cache
@@ -22,7 +17,7 @@ def register() -> None:
     register_sharding(torch.ops.aten.matmul.default)(_matmul)
     compat.let_dtensors_detach(DTensor._op_dispatcher)
     register_sharding(torch.ops.aten.matmul_backward.default)(_matmul_backward)
-    for name in _ROW_OPERATORS.split():
+    for name in (name for record in records() if record.by_rows for name in record.name.split()):
         DTensor._op_dispatcher._custom_op_handlers[getattr(torch.ops.npu, name).default] = _by_rows
 
 

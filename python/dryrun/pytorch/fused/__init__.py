@@ -1,4 +1,4 @@
-"""torch_npu's fused operators: their signatures, output shapes and saved tensors."""
+"""The output shapes of torch_npu's own operators. Their records have everything else."""
 
 from dryrun.pytorch.fused import attention, experts, layers, optimizers, registry
 

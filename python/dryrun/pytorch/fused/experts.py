@@ -5,30 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dryrun.pytorch.fused.registry import derivative, like, operator
-
-_GROUPED_LISTS = ", ".join(
-    f"Tensor[]? {name}=None"
-    for name in (
-        "bias",
-        "scale",
-        "offset",
-        "antiquant_scale",
-        "antiquant_offset",
-        "per_token_scale",
-    )
-)
-_GROUPED_SETTINGS = """int? split_item=0, int? group_type=None, int? group_list_type=0,
-    int? act_type=0, int[]? tuning_config=None, ScalarType? output_dtype=None"""
+from dryrun.pytorch.fused.registry import like, shapes
 
 
-@operator(
-    f"""npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, {_GROUPED_LISTS},
-    Tensor? group_list=None,
-    {_GROUPED_SETTINGS}) -> Tensor[]""",
-    f"""npu_grouped_matmul.List(Tensor[] x, Tensor[] weight, *, {_GROUPED_LISTS},
-    int[]? group_list=None, {_GROUPED_SETTINGS}) -> Tensor[]""",
-)
+@shapes("npu_grouped_matmul")
 def _grouped_matmul(x: list[Tensor], weights: list[Tensor], **named: Any) -> list[Tensor]:
     def product(rows: Any, weight: Tensor) -> Tensor:
         # An int32 packs eight int4 weights.
@@ -52,66 +32,38 @@ def _grouped_matmul(x: list[Tensor], weights: list[Tensor], **named: Any) -> lis
     return [product([rows], weights[i % len(weights)]) for i, rows in enumerate(groups)]
 
 
-@operator(
-    """npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1)
-    -> (Tensor, Tensor, Tensor)"""
-)
+@shapes("npu_moe_gating_top_k_softmax")
 def _gating(x: Tensor, _finished: Any = None, k: int = 1) -> tuple[Tensor, ...]:
     scores = x.new_empty([*x.shape[:-1], k])
     return scores, like(scores, torch.int32), like(scores, torch.int32)
 
 
-@operator(
-    """npu_moe_init_routing(Tensor x, Tensor row_idx, Tensor expert_idx, int active_num)
-    -> (Tensor, Tensor, Tensor)"""
-)
+@shapes("npu_moe_init_routing")
 def _init_routing(x: Tensor, rows: Tensor, _experts: Tensor, active: int) -> tuple[Tensor, ...]:
     tokens, k = rows.shape
     indices = rows.new_empty([tokens * k])
     return x.new_empty([min(tokens, active) * k, x.shape[1]]), indices, like(indices)
 
 
-@operator(
-    """npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None,
-    bool padded_mode=False) -> (Tensor, Tensor)"""
-)
+@shapes("npu_moe_token_permute")
 def _permute(tokens: Tensor, indices: Tensor, limit: int | None = None, *_: Any) -> Any:
     count = indices.numel()
     kept = min(limit, count) if limit and limit > 0 else count + (limit or 0)
     return tokens.new_empty([kept, tokens.shape[1]]), tokens.new_empty([count], dtype=torch.int32)
 
 
-# Not torch_npu's own name for it: that one takes the tokens, where only their shape is saved.
-@operator(
-    """_moe_token_permute_backward(Tensor gradient, Tensor sorted_indices, SymInt[] tokens_size)
-    -> Tensor"""
-)
+@shapes("_moe_token_permute_backward")
 def _permute_backward(gradient: Tensor, _indices: Tensor, sizes: list[int]) -> Tensor:
     return gradient.new_empty(sizes)
 
 
-derivative("npu_moe_token_permute", "_moe_token_permute_backward", "tokens", sorted_indices=1)
-
-_UNPERMUTE_SETTINGS = "Tensor? probs=None, bool padded_mode=False, int[]? restore_shape=None"
-
-
-@operator(
-    f"""npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices,
-    {_UNPERMUTE_SETTINGS})
-    -> Tensor"""
-)
+@shapes("npu_moe_token_unpermute")
 def _unpermute(tokens: Tensor, indices: Tensor, odds: Tensor | None = None, *_: Any) -> Tensor:
     return tokens.new_empty([(indices if odds is None else odds).shape[0], tokens.shape[-1]])
 
 
-@operator(
-    f"""npu_moe_token_unpermute_grad(Tensor permuted_tokens, Tensor grad_unpermuted_tokens,
-    Tensor sorted_indices, {_UNPERMUTE_SETTINGS}) -> (Tensor, Tensor)"""
-)
+@shapes("npu_moe_token_unpermute_grad")
 def _unpermute_backward(
     tokens: Tensor, _dy: Tensor, _indices: Tensor, odds: Any = None, *_: Any
 ) -> Any:
     return like(tokens), tokens.new_empty([0]) if odds is None else like(odds)
-
-
-derivative("npu_moe_token_unpermute", "npu_moe_token_unpermute_grad", "permuted_tokens probs")
