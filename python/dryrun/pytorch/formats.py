@@ -92,7 +92,7 @@ def has_own_format(tensor: torch.Tensor) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.device.type != "npu":
         return False
     usual = {4: Format.NCHW, 5: Format.NCDHW}.get(tensor.dim(), Format.ND)
-    return tensor.layout == torch.strided and native.module.format_of(tensor) != usual
+    return bool(tensor.layout == torch.strided and native.module.format_of(tensor) != usual)
 
 
 def copy_with_format(tensor: torch.Tensor) -> torch.Tensor:

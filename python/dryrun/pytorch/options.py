@@ -38,6 +38,7 @@ __all__ = [
     "math_sdp_enabled",
     "matmul",
     "mem_efficient_sdp_enabled",
+    "preferred_linalg_library",
     "sdp_kernel",
     "set_autocast_dtype",
     "set_autocast_enabled",
@@ -193,6 +194,16 @@ def enable_deterministic_with_backward(tensor: torch.Tensor) -> Any:
 
 def disable_deterministic_with_backward(tensor: torch.Tensor) -> Any:
     return _SwitchDeterminism.apply(tensor, False)
+
+
+# A compiled graph would drop the switch, so torch_npu has Dynamo refuse it.
+vars(enable_deterministic_with_backward)["_dynamo_forbidden"] = True
+vars(disable_deterministic_with_backward)["_dynamo_forbidden"] = True
+
+
+def preferred_linalg_library(backend: object = None) -> Any:
+    """An NPU has only one."""
+    return torch._C._LinalgBackend.Default
 
 
 def current_blas_handle() -> None:

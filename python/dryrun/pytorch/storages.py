@@ -4,26 +4,39 @@ import math
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dryrun import runs
-from dryrun.pytorch import options
+from dryrun.pytorch import formats, options
 from dryrun.pytorch.api import devices
 
 # Below the cards' addresses, and above the host's.
 _FIRST_SWAPPED_ADDRESS = 2**55
+_MOVABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+# On a card a moved tensor keeps a storage of its own size. Here it is a view of a larger one.
+_sizes_before_moving = WeakIdKeyDictionary()
 
 
 def get_storage_size(tensor: torch.Tensor) -> int:
     """In elements, with a format's padding."""
-    return int(tensor.untyped_storage().nbytes() // tensor.element_size())
+    whole = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return int(_sizes_before_moving.get(tensor, whole))
+
+
+def room_for(tensor: torch.Tensor) -> int:
+    """The elements that it takes in a combined tensor."""
+    padded = formats.is_internal(tensor) or tensor in _sizes_before_moving
+    return get_storage_size(tensor) if padded else int(tensor.numel())
 
 
 def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int:
     """Frees the memory of `dst`, which becomes the part of `src` from element `index` on."""
-    if dst.dtype != src.dtype:
-        raise RuntimeError(f"Expected tensors of the same dtype, not {dst.dtype} and {src.dtype}")
+    if dst.dtype != src.dtype or src.dtype not in _MOVABLE:
+        raise RuntimeError(f"Expected one dtype out of {_MOVABLE}, not {dst.dtype} and {src.dtype}")
     if not 0 <= index <= get_storage_size(src) - dst.numel():
         raise RuntimeError(f"Offsets overflow: {dst.numel()} elements from {index} are not in src")
+    _sizes_before_moving[dst] = room_for(dst)
     dst.data = src.detach().as_strided(dst.shape, dst.stride(), src.storage_offset() + index)
     return 0
 

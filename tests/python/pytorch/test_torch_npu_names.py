@@ -180,6 +180,21 @@ def test_a_fused_optimizer_keeps_gradients_and_needs_whole_temporaries(npu):
     assert copy.deepcopy(optimizer.state_dict())["state"][3]["step"] == 2
 
 
+def test_combined_tensors_keep_their_sizes_and_share_their_values(npu):
+    first, second = torch.ones(2, 3, device="npu"), torch.full((2,), 2.0, device="npu")
+    combined = npu.utils.npu_combine_tensors([first, second]).mul_(2)
+    assert [npu.get_storage_size(t) for t in (first, second, combined)] == [6, 2, 8]
+    assert second.tolist() == npu.utils.get_part_combined_tensor(combined, 6, 2).tolist() == [4, 4]
+
+
+def test_drop_path_drops_whole_samples():
+    from torch_npu.contrib.module import NpuDropPath
+
+    layer, x = NpuDropPath(0.5), torch.ones(64, 2)
+    assert {tuple(row) for row in layer(x).tolist()} == {(0, 0), (2, 2)}
+    assert layer.eval()(x) is x
+
+
 def test_a_fused_optimizer_refuses_bfloat16(npu):
     layer = nn.Linear(2, 2).to("npu", torch.bfloat16)
     layer.weight.sum().backward()

@@ -18,7 +18,6 @@ from torch.optim.sgd import sgd
 
 from dryrun.pytorch import formats, storages, unsimulated
 from torch_npu.utils import get_part_combined_tensor, npu_combine_tensors
-from torch_npu.utils.combine_tensors import room_for
 
 __getattr__ = unsimulated.other_names(__name__)
 
@@ -74,7 +73,7 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
             chosen = [[p for p in members if p.dtype == dtype] for members in trained]
             parts = [_Part(index, members) for index, members in enumerate(chosen) if members]
             weights = [p for part in parts for p in part.members]
-            rooms = [sum(map(room_for, part.members)) for part in parts]
+            rooms = [sum(map(storages.room_for, part.members)) for part in parts]
             for p in weights:
                 p.grad = _in_format_of(p, p.grad)
             self._weights[slot] = npu_combine_tensors(weights)

@@ -7,7 +7,7 @@ import os
 import random
 import unittest
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -17,6 +17,8 @@ import torch
 from torch_npu.testing.common_utils import is_iterable, set_npu_device
 
 _HALVES = (torch.float16, torch.bfloat16)
+# Elements that are widened to float64 at a time.
+_PIECE = 2**18
 
 
 def run_tests() -> None:
@@ -43,6 +45,24 @@ def _distances(x: torch.Tensor, y: torch.Tensor, allow_inf: bool = True) -> torc
     x, y = _widened(x), _widened(y)
     same = (x.isnan() & y.isnan()) | ((x == y) & allow_inf)
     return (x - y).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
+
+
+def _unequal_pieces(x: torch.Tensor, y: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    for pair in zip(x.flatten().split(_PIECE), y.flatten().split(_PIECE), strict=True):
+        if not torch.equal(*pair):
+            yield pair
+
+
+def _outliers(x: torch.Tensor, y: torch.Tensor, tolerance: float) -> tuple[int, int, int]:
+    """How many elements are off absolutely, how many relatively, and how many beyond excuse."""
+    distances, sizes = _distances(x, y), [_widened(t).abs().nan_to_num() for t in (x, y)]
+    if x.dtype in (torch.bool, torch.bfloat16):
+        limit = 0 if x.dtype == torch.bool else tolerance * (1 + sizes[1])
+        return 0, 0, int((distances > limit).sum())
+    floor = 6e-8 if x.dtype == torch.float16 else 1e-9
+    relative = distances > tolerance * (torch.maximum(*sizes) + floor)
+    misplaced = x.isnan() != y.isnan()
+    return int((distances > tolerance).sum()), int(relative.sum()), int(misplaced.sum())
 
 
 class TestCase(unittest.TestCase):
@@ -85,20 +105,14 @@ class TestCase(unittest.TestCase):
         x = x.to(y.dtype) if auto_trans_dtype else x
         self._require(x.shape == y.shape, f"shape error: {x.shape} and {y.shape}", message)
         self._require(x.dtype == y.dtype, f"dtype error: {x.dtype} and {y.dtype}", message)
-        distances, sizes = _distances(x, y), (_widened(x).abs(), _widened(y).abs())
         tolerance = prec16 if x.dtype in _HALVES else prec
-        if x.dtype in (torch.bool, torch.bfloat16):
-            limit = 0 if x.dtype == torch.bool else tolerance * (1 + sizes[1].nan_to_num())
-            wrong, allowed = int((distances > limit).sum()), 0.0
-        else:
-            floor = 6e-8 if x.dtype == torch.float16 else 1e-9
-            limits = tolerance, tolerance * (torch.maximum(*sizes).nan_to_num() + floor)
-            wrong = min(int((distances > limit).sum()) for limit in limits)
-            # A misplaced NaN is never excused as an outlier.
-            allowed = x.numel() * tolerance if torch.equal(x.isnan(), y.isnan()) else 0
+        counts = [_outliers(*pair, tolerance) for pair in _unequal_pieces(x, y)]
+        absolute, relative, inexcusable = map(sum, zip((0, 0, 0), *counts, strict=True))
+        wrong = inexcusable or min(absolute, relative)
+        allowed = 0 if inexcusable else x.numel() * tolerance
         self._require(wrong <= allowed, f"result error: {wrong} of {x.numel()} differ", message)
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self,
         x: Any,
         y: Any,
@@ -138,9 +152,7 @@ class TestCase(unittest.TestCase):
         else:
             super().assertEqual(x, y, message or None)
 
-    def assertNotEqual(  # type: ignore[override]
-        self, x: Any, y: Any, prec: Any = None, message: str = ""
-    ) -> None:
+    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: str = "") -> None:
         if isinstance(prec, str):
             prec, message = None, prec
         if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)):

@@ -4,11 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dryrun.pytorch import formats, storages
-
-
-def room_for(tensor: torch.Tensor) -> int:
-    return storages.get_storage_size(tensor) if formats.is_internal(tensor) else tensor.numel()
+from dryrun.pytorch import storages
 
 
 @torch.no_grad()
@@ -24,7 +20,7 @@ def npu_combine_tensors(
             raise RuntimeError(f"Tensors to combine must be on NPU, got {tensor.device.type}.")
         if not tensor.is_contiguous():
             raise RuntimeError("Tensors to combine must be contiguous.")
-    rooms = [room_for(tensor) for tensor in list_of_tensor]
+    rooms = [storages.room_for(tensor) for tensor in list_of_tensor]
     if not any(rooms):
         return None
     block, start = list_of_tensor[0].new_zeros(sum(rooms)), 0
