@@ -260,7 +260,7 @@ void Runtime::Receive(Address received, Address sent) {
 }
 
 void Runtime::GuessShape(const std::string& operation, const Shape& shape) {
-  RecordRead(ProfileName(operation), /*guessed=*/true,
+  RecordRead(Card::OperatorOfCannFunction(operation), /*guessed=*/true,
              absl::StrCat("<a tensor of shape [", absl::StrJoin(shape, ", "), "]>"));
 }
 

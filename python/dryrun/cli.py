@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -48,11 +49,13 @@ def replay(
 
 @dryrun.command()
 @click.argument("name", required=False)
-def devices(name: str | None) -> None:
+@run.stack_option
+@run.overlay_option
+def devices(name: str | None, **layers: Any) -> None:
     """List the built-in cards, or print one card's whole profile."""
     if name is not None:
         try:
-            click.echo(session.Run(session.Options(device=name)).profile, nl=False)
+            click.echo(session.Run(session.Options(device=name, **layers)).profile, nl=False)
         except ValueError as error:
             raise SetupError(str(error)) from error
         return

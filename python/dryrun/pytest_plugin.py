@@ -5,6 +5,7 @@ test has a run of its own.
 """
 
 import contextlib
+import dataclasses
 import os
 import traceback
 from collections.abc import Generator, Iterator
@@ -89,12 +90,15 @@ def _guesses(report: Any) -> list[Any]:
 
 
 class CardPlugin:
-    def __init__(self, config: pytest.Config, device: str) -> None:
-        self._device = str(Path(device).resolve()) if Path(device).is_file() else device
+    def __init__(self, config: pytest.Config, flags: Any) -> None:
+        # Tests expect the card's own error.
+        self._options = session.Options(
+            device=flags.dryrun_device, stack=flags.dryrun_stack, oom="raise"
+        ).with_whole_paths()
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
         try:
-            self._shared = stack.enter_context(self._simulate(self._device))
+            self._shared = stack.enter_context(session.simulate(self._options))
         except (ValueError, SetupError) as error:
             raise pytest.UsageError(f"--dryrun: {error}") from error
         self._fixture_guesses: dict[str, list[Any]] = {}
@@ -112,17 +116,13 @@ class CardPlugin:
         for path in filter(None, paths):
             files.exempt(_expanded(path))
 
-    @staticmethod
-    def _simulate(device: str) -> contextlib.AbstractContextManager[session.Run]:
-        # Tests expect the card's own error.
-        return session.simulate(session.Options(device=device, oom="raise"))
-
     def pytest_report_header(self) -> str:
         return f"dryrun: on a virtual {self._shared.profile.name}; nothing is really computed"
 
     @pytest.fixture(autouse=True)
     def _clean_card(self, request: pytest.FixtureRequest) -> Iterator[Card]:
-        with self._simulate(_settings(request.node).get("device", self._device)) as run:
+        device = _settings(request.node).get("device", self._options.device)
+        with session.simulate(dataclasses.replace(self._options, device=device)) as run:
             request.node.stash[_CARD] = Card(run)
             yield request.node.stash[_CARD]
         del request.node.stash[_CARD]

@@ -186,7 +186,7 @@ class Run:
 
 @functools.cache
 def _installed(package: str) -> str:
-    """Its release, or nothing. Much quicker than importlib.metadata, which every process would load."""
+    """Its release, or nothing. Importing importlib.metadata would slow every process."""
     for folder in sys.path:
         for found in Path(folder).glob(f"{package}-*.dist-info"):
             return found.stem.partition("-")[2]

@@ -19,6 +19,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="NAME|FILE",
         help="The card for --dryrun. Default: %(default)s.",
     )
+    group.addoption(
+        "--dryrun-stack",
+        metavar="NAME",
+        help="The releases of CANN and torch_npu. Default: those of your PyTorch.",
+    )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -42,7 +47,7 @@ def _start(config: pytest.Config, options: Any) -> None:
     if options.dryrun and not config.pluginmanager.has_plugin("dryrun-card"):
         from dryrun.pytest_plugin import CardPlugin
 
-        config.pluginmanager.register(CardPlugin(config, options.dryrun_device), "dryrun-card")
+        config.pluginmanager.register(CardPlugin(config, options), "dryrun-card")
 
 
 @pytest.fixture

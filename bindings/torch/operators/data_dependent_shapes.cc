@@ -34,6 +34,10 @@ std::vector<at::Tensor> LargestResults(const Call& call) {
     return {shaped({input.numel() * (uniform ? uniform->toLong() : 1)}, input.scalar_type())};
   }
   if (name == "nms") return {shaped({input.size(0)})};
+  if (name == "masked_select") {
+    const auto both = at::infer_size(input.sizes(), call.operands[1].tensor->sizes());
+    return {shaped({ElementCount(both)}, input.scalar_type())};
+  }
   if (name == "bincount") {
     const bool weighted = call.operands.size() > 1;
     return {shaped({std::max<int64_t>(call.arguments[2].toInt(), 2)},
@@ -129,15 +133,21 @@ void Index(const Operator& op, Stack& stack) {
   Execute(op, stack);
 }
 
-at::Tensor MaskedSelect(const at::Tensor& self, const at::Tensor& mask) {
+// Ascend has a kernel for it, where CUDA indexes with the mask.
+void MaskedSelect(const Operator& op, Stack& stack) {
+  const at::Tensor self = stack[stack.size() - 2].toTensor();
+  const at::Tensor mask = stack.back().toTensor();
   TORCH_CHECK(mask.scalar_type() == c10::kBool, "masked_select: expected BoolTensor for mask");
   TORCH_CHECK(self.device() == mask.device(),
               "Expected all tensors to be on the same device, but found at least two devices, ",
               self.device(), " and ", mask.device(), "!");
+  if (!GetBackend().is_cuda()) return ReadShapes(op, stack);
   const PlainDispatch plain;
   std::vector<int64_t> shape = at::infer_size(self.sizes(), mask.sizes());
   if (shape.empty()) shape = {1};
-  return self.expand(shape).index(c10::List<std::optional<at::Tensor>>({mask.expand(shape)}));
+  torch::jit::drop(stack, 2);
+  stack.emplace_back(
+      self.expand(shape).index(c10::List<std::optional<at::Tensor>>({mask.expand(shape)})));
 }
 
 // The given size spares the read.
@@ -177,7 +187,7 @@ void InstallDataDependentShapes() {
     aten.impl(name, BoxedKernel(ReadShapes));
   }
   aten.impl("index.Tensor", BoxedKernel(Index));
-  aten.impl("masked_select", TORCH_FN(MaskedSelect));
+  aten.impl("masked_select", BoxedKernel(MaskedSelect));
   aten.impl("repeat_interleave.Tensor", BoxedKernel(RepeatInterleave));
   aten.impl("_ctc_loss.Tensor", BoxedKernel(CtcLossOfTensorLengths));
   aten.impl("_ctc_loss_backward.Tensor", BoxedKernel(CtcLossOfTensorLengths));

@@ -1,6 +1,7 @@
 #include "bindings/torch/operators/operator.h"
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "bindings/torch/install.h"
 #include "bindings/torch/operators/operation.h"

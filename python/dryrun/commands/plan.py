@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from dryrun import messages, session
+from dryrun.commands import run
 from dryrun.errors import SetupError
 from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
@@ -69,12 +70,16 @@ def _choice(*names: str) -> click.Choice[str]:
     metavar="NAME|FILE",
     help="Repeat it to compare cards. Output files describe the first.",
 )
+@run.stack_option
+@run.overlay_option
 @click.option("--margin", metavar="SIZE", help="Headroom that a fit must leave.")
 @click.option("--json", "json_path", metavar="FILE", type=Path, help="Write the report as JSON.")
 @click.option("--html", metavar="FILE", type=Path, help="Write the report as one offline page.")
 def plan(
     devices: tuple[str, ...],
     max_cards: int,
+    stack: str | None,
+    overlays: tuple[str, ...],
     margin: str | None,
     json_path: Path | None,
     html: Path | None,
@@ -85,16 +90,13 @@ def plan(
     MODEL is a Hugging Face name, a config.json or a folder that has one. No weights are read.
     """
     _complete(recipe)
-    inputs = [recipe["model"], str(Path(recipe["model"], "config.json")), *devices]
+    inputs = [recipe["model"], str(Path(recipe["model"], "config.json")), *devices, *overlays]
     outputs = Outputs.checked(json_path, None, None, html, inputs=inputs)
     most = 1 if recipe["sharding"] == "none" else max_cards
     program = Program.python("-m", _PROGRAM, json.dumps(recipe))
     counts = [1 << power for power in range(most.bit_length())]
-    answers = limit.search(
-        limit.Question(program, session.Options(margin=margin), limit.CARDS, counts),
-        devices,
-        outputs,
-    )
+    options = session.Options(margin=margin, stack=stack, overlays=overlays)
+    answers = limit.search(limit.Question(program, options, limit.CARDS, counts), devices, outputs)
     status = limit.exit_status(answers)
     if status == 1:
         click.echo(answers[0].output, err=True)

@@ -70,7 +70,7 @@ def test_a_float_mask_makes_attention_quadratic(card):
 
 
 def test_the_first_generation_has_no_fused_attention_and_no_bf16():
-    with dryrun.simulate("910a") as run:
+    with dryrun.simulate("910a", unsupported="report") as run:
         q = x(1, 2, 64, 64, dtype=torch.bfloat16)
         F.scaled_dot_product_attention(q, q, q)
         assert not torch.npu.is_bf16_supported()

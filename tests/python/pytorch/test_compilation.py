@@ -165,9 +165,10 @@ def test_a_memory_pool_keeps_its_blocks_apart(card):
     assert [segment["total_size"] for segment in pool.snapshot()] == [34 * MIB]
 
 
-def test_a_released_torch_npu_refuses_flex_attention(card):
+def test_a_released_torch_npu_refuses_flex_attention():
     from torch.nn.attention.flex_attention import flex_attention
 
-    query = torch.empty(1, 2, 128, 64, device="npu")
-    with pytest.raises(ValueError, match="Found input tensors on npu"):
-        flex_attention(query, query, query)
+    with dryrun.simulate(stack="cann-9.0"):
+        query = torch.empty(1, 2, 128, 64, device="npu")
+        with pytest.raises(ValueError, match="Found input tensors on npu"):
+            flex_attention(query, query, query)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from dryrun import _core, runs
-from dryrun.pytorch import native, soc
+from dryrun.pytorch import native
 
 __all__ = [
     "_exchange_device",
@@ -109,7 +109,7 @@ def _lazy_call(function: Callable[[], object], **_: Any) -> None:
 
 
 def _is_in_bad_fork() -> bool:
-    return False
+    return bool(native.module.is_in_bad_fork())
 
 
 def is_available() -> bool:
@@ -180,7 +180,7 @@ def get_device_capability(device: Device = None) -> tuple[int, int] | None:
 def get_device_properties(device: Device = None) -> Properties:
     profile = runs.current().profile
     major, minor = get_device_capability() or (None, None)
-    vector_cores = profile.cores * (2 if soc.chip() == "a2" else 1)
+    vector_cores = profile.vector_cores or profile.cores
     common = Properties(
         name=profile.product_name,
         total_memory=_core.parse_bytes(profile.memory),

@@ -190,13 +190,9 @@ def _run_unfused(original: Wrapper, query: Tensor, /, *args: Any, **kwargs: Any)
     return original(query, *args, **kwargs)
 
 
-def _npu_has_it(run: runs.Run) -> bool:
-    software = getattr(run.profile, "software", None)
-    return software is not None and round(software.cann, 2) > _LAST_CANN_WITHOUT
-
-
-def _deciding_for_npu(accepted: bool, validate: Wrapper) -> Wrapper:
+def _deciding_for_npu(validate: Wrapper) -> Wrapper:
     """Dynamo traces the result, which therefore cannot look at the run."""
+    accepted = runs.current().profile.software.cann > _LAST_CANN_WITHOUT
 
     def validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:
         if query.device.type != "npu":
@@ -216,7 +212,7 @@ PATCHES = [
     Rebuild(
         ACCURACY,
         _VALIDATE,
-        lambda validate: _deciding_for_npu(_npu_has_it(runs.current()), validate),
+        _deciding_for_npu,
         when=runs.on_npu,
     ),
 ]

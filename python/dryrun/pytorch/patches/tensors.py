@@ -15,7 +15,7 @@ from dryrun.patching import (
     Wrap,
     Wrapper,
 )
-from dryrun.pytorch import formats, native, soc
+from dryrun.pytorch import formats, native
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 
@@ -130,7 +130,7 @@ def _copy_parameter(original: Wrapper, parameter: Any, memo: dict[Any, Any]) -> 
 
 
 def _foreach_devices(original: Wrapper) -> list[str]:
-    has_kernels = soc.chip() not in ("910", "310p")
+    has_kernels = runs.current().profile.chip not in ("910", "310p")
     return [name for name in original() if has_kernels or name != "npu"]
 
 

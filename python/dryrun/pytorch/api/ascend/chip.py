@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dryrun import runs
-from dryrun.pytorch import options, soc, unsimulated
+from dryrun.pytorch import options, unsimulated
 from dryrun.pytorch.api import devices, streams
 
 __all__ = [
@@ -31,12 +31,14 @@ _CANN_PARTS = ("CANN", "COMPILER", "HCCL", "OPP", "OPP_KERNEL", "RUNTIME", "TOOL
 
 
 def get_soc_version() -> int:
-    return soc.version()
+    return int(runs.current().profile.soc_version) or -1
 
 
 def get_cann_version(module: str = "CANN") -> str:
     """Empty for the driver, which a profile does not describe."""
-    return soc.CANN if module in _CANN_PARTS else ""
+    release = runs.current().profile.software.cann
+    # Before 8.5, the releases that torch_npu named were candidates.
+    return f"{release:.1f}.{'0' if release >= 8.5 else 'RC1'}" if module in _CANN_PARTS else ""
 
 
 def _release_order(version: str) -> tuple[int, int, int]:
@@ -53,7 +55,7 @@ def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
 
 def is_support_inf_nan() -> bool:
     """Otherwise results saturate, and a flag tells of the overflow."""
-    chip = soc.chip()
+    chip = runs.current().profile.chip
     return chip == "950" or (chip == "a2" and os.environ.get("INF_NAN_MODE_FORCE_DISABLE") != "1")
 
 
