@@ -167,7 +167,10 @@ absl::StatusOr<Profile> Compose(const Profile& top, const std::filesystem::path&
   const absl::StatusOr<std::span<const Stack* const>> stacks = StacksUpTo(options, own.stack());
   DRYRUN_RETURN_IF_ERROR(stacks.status());
   if ((own.device_type().empty() ? merged : own).device_type() == "npu") {
-    for (const Stack* stack : *stacks) merged.MergeFrom(stack->profile());
+    // A profile that starts from no built-in one says everything itself.
+    for (const Stack* stack : *stacks) {
+      if (!layers.families.empty()) merged.MergeFrom(stack->profile());
+    }
     *own.mutable_software() = stacks->back()->software();
     own.set_stack(own.software().name());
   }

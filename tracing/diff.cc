@@ -115,10 +115,14 @@ std::vector<std::string> Regressions(const Report& before, const Report& after,
 
 std::vector<std::string> Remarks(const Report& before, const Report& after) {
   std::vector<std::string> remarks;
-  if (ExitStatus(before) == 1) {
+  if (EndedEarly(before)) {
     remarks.emplace_back("The old run ended early, so its figures are lower bounds.");
   }
   if (before.device() != after.device()) remarks.emplace_back("The runs used different cards.");
+  if (!before.stack().empty() && !after.stack().empty() && before.stack() != after.stack()) {
+    remarks.push_back(StrFormat("The runs simulated different software, %s and %s.",
+                                Code(before.stack()), Code(after.stack())));
+  }
   if (before.steps() != after.steps()) {
     remarks.push_back(StrFormat("The runs took %d and %d steps.", before.steps(), after.steps()));
   }
@@ -140,7 +144,7 @@ std::vector<std::string> Remarks(const Report& before, const Report& after) {
 
 std::string Fit(const Report& report) {
   const char* verdict = report.fits() ? "fits" : "**does not fit**";
-  if (ExitStatus(report) == 1) verdict = "**ended early** on";
+  if (ExitStatus(report) == 1) verdict = EndedEarly(report) ? "**ended early** on" : "**fails** on";
   return absl::StrCat(verdict, " ", Code(report.device()));
 }
 
@@ -161,7 +165,13 @@ absl::StatusOr<Diff> Compare(const Report& before, const Report& after, const Di
   }
   std::vector<std::string> reasons = Regressions(before, after, limits);
   Diff diff{"### dryrun: within the threshold\n\n"};
-  if (ExitStatus(after) == 1) {
+  if (Refusals(after) > 0) {
+    diff = {"### dryrun: a real card would refuse the new run\n\n", 1};
+    for (const Finding& finding : after.findings()) {
+      if (!finding.refused()) continue;
+      reasons.push_back(absl::StrCat(Code(finding.location()), ": ", Code(finding.message())));
+    }
+  } else if (ExitStatus(after) == 1) {
     diff = {"### dryrun: the new run ended early\n\n", 1};
     reasons.insert(reasons.begin(), "Its figures are lower bounds: " + Code(after.error()));
   } else if (!reasons.empty()) {
@@ -176,6 +186,7 @@ absl::StatusOr<Diff> Compare(const Report& before, const Report& after, const Di
   AppendCount("Call stacks with a guessed value",
               std::ranges::count_if(before.host_reads(), &HostRead::guessed),
               std::ranges::count_if(after.host_reads(), &HostRead::guessed), text);
+  AppendCount("Portability findings", before.findings_size(), after.findings_size(), text);
   const std::vector<std::string> remarks = Remarks(before, after);
   if (!remarks.empty()) text += "\n";
   for (const std::string& remark : remarks) StrAppend(&text, "- ", remark, "\n");

@@ -53,11 +53,43 @@ TEST(Card, AFileReplacesFieldsAndAddsToLists) {
   EXPECT_TRUE(card.RunsAsOneKernel("convolution"));
 }
 
+TEST(Card, TheStackFollowsTheInstalledPackagesUnlessOneIsNamed) {
+  const auto stack = [](const CardOptions& options, const std::string& card = "910b3") {
+    return ValueOrThrow(Card::Load(card, options)).profile().software().name();
+  };
+  EXPECT_EQ(stack({.pytorch = "2.7.1+cpu"}), "cann-8.3");
+  EXPECT_EQ(stack({.pytorch = "2.10.0"}), "cann-9.0");
+  EXPECT_EQ(stack({.torch_npu = "2.7.1.post2", .pytorch = "2.7.1"}), "cann-8.5");
+  EXPECT_EQ(stack({.stack = "CANN-8.0", .pytorch = "2.10.0"}), "cann-8.0");
+  const std::string pinned = WriteFile("pinned.textproto", "base: '910b3' stack: 'cann-8.5'");
+  EXPECT_EQ(stack({.pytorch = "2.10.0"}, pinned), "cann-8.5");
+  EXPECT_EQ(stack({.stack = "9.0"}, pinned), "cann-9.0");
+  EXPECT_EQ(stack({.stack = "9.0"}, "h100"), "");
+  EXPECT_THAT(ErrorOf(Card::Load("910b3", {.stack = "7"})),
+              AllOf(StartsWith("unknown stack '7'"), HasSubstr("cann-8.5 (torch_npu 7.3)")));
+}
+
+TEST(Card, AnOlderStackAllowsInternalFormatsOnAnA2Only) {
+  EXPECT_TRUE(Card::Load("910b3", {.stack = "cann-8.5"})->profile().internal_formats());
+  EXPECT_FALSE(Card::Load("910b3", {.stack = "cann-9.0"})->profile().internal_formats());
+  EXPECT_FALSE(Card::Load("910c", {.stack = "cann-8.5"})->profile().internal_formats());
+}
+
+TEST(Card, OverlaysGoOverTheCardInOrder) {
+  const Card card = ValueOrThrow(Card::Load(
+      "910b4", {.overlays = {WriteFile("first.textproto", "memory: '3GiB' runtime_overhead: '7'"),
+                             WriteFile("second.textproto", "base: 'h100' memory: '5GiB'")}}));
+  EXPECT_EQ(card.name(), "910b4");
+  EXPECT_EQ(card.capacity(), 5 * kGiB);
+  EXPECT_EQ(card.runtime_overhead(), 7);
+  EXPECT_THAT(ErrorOf(Card::Load("910b4", {.overlays = {"absent"}})), HasSubstr("overlay absent"));
+}
+
 TEST(Card, ABrokenFileGetsOneLineThatNamesIt) {
   const std::string base = "base: '910b3'\n";
   for (const auto& [text, error] : std::vector<std::pair<std::string, const char*>>{
            {"", "it needs a base"},
-           {"base: 'tpu'", "base 'tpu' is none of"},
+           {"base: 'tpu'", "base 'tpu' is no file, and none of"},
            {base + "memroy: '1GiB'", "line 2"},
            {R"({"base": "910b3"})", "line 1"},
            {base + "memory: 'lots'", "memory: 'lots' is not a size"},
@@ -68,7 +100,11 @@ TEST(Card, ABrokenFileGetsOneLineThatNamesIt) {
            {base + "workspace { term { input: -2 } }", "-2 is out of range"},
            {base + "performance { half_tflops: 0 }", "must be above 0"},
            {std::string("b\0a\0", 4), "not UTF-8"},
-           {std::string(kMiB + 1, ' '), "it is over"}}) {
+           {"base: 'broken.textproto'", "round in a circle"},
+           {base + "record { ascend { layout: '1' } }", "a record has no name"},
+           {base + "record { name: 'mm' base: 'x' }", "the record of mm: there is no base x"},
+           {base + "record { name: 'mm' let: 'x = (1' }", "the record of mm: "},
+           {std::string(16 * kMiB + 1, ' '), "it is over"}}) {
     EXPECT_THAT(ErrorOf(Card::Load(WriteFile("broken.textproto", text))),
                 AllOf(HasSubstr("broken.textproto: "), HasSubstr(error), Not(HasSubstr("\n"))));
   }

@@ -5,6 +5,7 @@
 #include <random>
 #include <sstream>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "simulator/profile.pb.h"
 #include "simulator/ranks.h"
@@ -180,6 +181,22 @@ TEST_F(Fuzz, SizesAndRanks) {
     const std::string list = Mutate(OneOf(std::array{"0,8-11,63", "all"}));
     const std::vector<int> ranks = ParseRanks(list, 64).value_or(std::vector{0});
     ASSERT_TRUE(std::ranges::is_sorted(ranks) && ranks.at(0) >= 0 && ranks.back() < 64) << list;
+  }
+}
+
+TEST_F(Fuzz, Expressions) {
+  constexpr std::array kValid = {
+      "sum([up(x.bytes, 512) for x in inputs if x.shape[-1] > 1]) // 3",
+      "[2 ** 20, self.shape[0:1] + range(3)] if 'float' in self.dtype and not cores else 4",
+      "max(index(self.shape, 8), log2(self.elements) % 5, len(upper(chip)) / 2)"};
+  for (int round = 0; round < 2 * rounds_; ++round) {
+    const std::string text = Mutate(OneOf(kValid));
+    const absl::StatusOr<Card> card = Card::Load(WriteFile(
+        "fuzz.textproto", absl::StrCat("base: '910b3' record { name: 'mine' ascend { workspace { ",
+                                       "temporary: '", absl::CEscape(text), "' } } }")));
+    if (card.ok()) {
+      ASSERT_GE(card->Prepare({"mine", {Half({4, 8})}})->workspace, 0) << text;
+    }
   }
 }
 

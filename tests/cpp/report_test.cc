@@ -132,17 +132,17 @@ TEST(Report, EachCardHasItsOwnMemory) {
 
 TEST(Report, ListsNotesAndDiversionsOnceAndCountsMissingEvidence) {
   const auto simulator = OnTinyCard();
-  for (const char* name : {"add", "unheard_of"}) {
+  for (const char* name : {"neg", "unheard_of"}) {
     simulator->AddNote("A note.");
     simulator->AddDiversion("torch.save", "model.pt");
-    ASSERT_OK(simulator->Launch(simulator->card().Prepare({name}), {}));
+    ASSERT_OK(simulator->Launch(simulator->card().Prepare({name, {Half({2})}, {Half({2})}}), {}));
   }
   const Report report = simulator->MakeReport();
   EXPECT_THAT(report.notes(), Contains("A note.").Times(1));
   EXPECT_EQ(report.diverted_size(), 1);
   EXPECT_THAT(report.operators().names_without_workspace_evidence(), ElementsAre("unheard_of"));
   EXPECT_THAT(RenderText(report),
-              AllOf(HasSubstr("torch.save: model.pt"), HasSubstr("1 of 2 operator launches")));
+              AllOf(HasSubstr("torch.save: model.pt"), HasSubstr("1 have no workspace evidence")));
 }
 
 TEST(Report, JsonKeepsFieldNamesAndDefaults) {

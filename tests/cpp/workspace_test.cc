@@ -1,4 +1,4 @@
-// Operator rules: workspaces, and what a card cannot run.
+// Where workspaces are allocated, and a profile's short rules for them.
 #include "tests/cpp/support.h"
 
 namespace dryrun {
@@ -105,25 +105,6 @@ TEST(Workspace, ALaterReleaseHoldsCublassOnlyDuringAProduct) {
     ASSERT_OK(simulator->Launch(simulator->card().Prepare({"mm"}), {}));
   }
   EXPECT_EQ(simulator->MakeReport().ranks(0).peak_allocated_bytes(), 32 * kMiB);
-}
-
-TEST(Portability, FindingsAreCountedByLine) {
-  const auto simulator = MakeSimulator({.device = "910a"});
-  const auto launch = [&](const char* name, const char* dtype, int line) {
-    ASSERT_OK(simulator->Launch(simulator->card().Prepare({name, {{{4}, dtype, 2}}}),
-                                At("model.py", line)));
-  };
-  launch("add", "bfloat16", 1);
-  launch("mul", "bfloat16", 1);
-  launch("add", "float64", 2);
-  launch("poisson", "float16", 3);
-  const Report report = simulator->MakeReport();
-  std::vector<std::string> findings;
-  for (const Finding& finding : report.findings()) {
-    findings.push_back(absl::StrCat(finding.location(), " ", finding.kind(), " ", finding.count()));
-  }
-  EXPECT_THAT(findings, ElementsAre("model.py:1 bfloat16 2", "model.py:2 float64 1",
-                                    "model.py:3 cpu_fallback 1"));
 }
 
 TEST(Portability, SomeOperatorsAreErrors) {

@@ -45,7 +45,7 @@ def diff(old: Path, new: Path, threshold: str, max_new_compilations: int | None)
     """Compare two reports, as Markdown for a pull request.
 
     Exits 3 past a threshold or when the job no longer fits, and 1 if the new run ended early
-    or either put nothing on a card.
+    or would be refused, or either put nothing on a card.
     """
     size, percent = _parse_threshold(threshold)
     before, after = (report_file.read(path).SerializeToString() for path in (old, new))

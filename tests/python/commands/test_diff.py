@@ -47,6 +47,14 @@ def test_growth_is_shown_and_fails_past_five_percent(compare):
     assert compare(report(43), report(40))[0] == 0
 
 
+def test_a_refusal_fails_and_another_stack_is_named(compare):
+    refusal = {"location": "a.py:3", "message": "no float64", "refused": True}
+    status, text = compare(report(stack="cann-8.3"), report(stack="cann-9.0", findings=[refusal]))
+    assert status == 1
+    assert "`a.py:3`: `no float64`" in text and "ended early" not in text
+    assert "different software, `cann-8.3` and `cann-9.0`" in text
+
+
 @pytest.mark.parametrize(
     ("threshold", "status"),
     [("7.5%", 0), ("7 %", 3), ("3GiB", 0), ("3 GB", 3), ("3g", 0), ("3072mib", 0), ("0", 3)],
