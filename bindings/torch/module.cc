@@ -146,6 +146,17 @@ PYBIND11_MODULE(_device, module) {
   module.def("initialises_lazily", InitialisesLazily);
   module.def("fill_with_weights", FillWithWeights);
   module.def("forget", Forget);
+  // Neither counts as a host read or a launch.
+  module.def("known_values", [](const at::Tensor& tensor) {
+    const ContentsLock lock;
+    const bool known = KnowledgeOf(tensor) != Knowledge::kAbsent && IsSmall(tensor);
+    return known ? std::optional(HostView(tensor).clone()) : std::nullopt;
+  });
+  module.def("guess_if_absent", [](const at::Tensor& tensor, const at::Tensor& values) {
+    const ContentsLock lock;
+    if (KnowledgeOf(tensor) == Knowledge::kAbsent && IsSmall(tensor) && !CapturedWrites::Current())
+      Store(tensor, values, Knowledge::kGuessed);
+  });
   module.def("storage_has_values", HasValues);
   module.def("has_values", [](const at::Tensor& tensor) { return HasValues(tensor.storage()); });
 

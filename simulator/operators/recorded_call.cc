@@ -49,6 +49,7 @@ Value RecordedCall::Given(absl::string_view name) {
 
 Value RecordedCall::OfCard(absl::string_view name) const {
   if (name == "chip") return Value(profile.chip());
+  if (name == "soc_version") return Value(profile.soc_version());
   if (name == "cores") return Value(profile.cores());
   if (name == "vector_cores") return Value(profile.vector_cores());
   if (name == "bfloat16") return Flag(profile.bfloat16());

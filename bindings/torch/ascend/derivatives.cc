@@ -167,7 +167,8 @@ class AutogradKernel final : public c10::OperatorKernel {
 }  // namespace
 
 void InstallFusedOperator(const std::string& qualified_name) {
-  Kernels("npu", GetBackend().key).impl(qualified_name.c_str(), BoxedKernel(Execute));
+  Kernels(qualified_name.substr(0, qualified_name.find("::")), GetBackend().key)
+      .impl(qualified_name.c_str(), BoxedKernel(Execute));
 }
 
 void InstallDerivative(const std::string& qualified_name, const Derivative& derivative) {

@@ -21,7 +21,8 @@ bool MayBeOnHost(const Call& call, const Operand& operand) {
   // These only ask whether a library's kernel applies.
   if (call.op.name.starts_with("_use_")) return true;
   return (argument == "indices" && absl::StrContains(call.op.name, "index")) ||
-         argument == "scalars" || argument == "state_steps" ||
+         argument == "scalars" || argument == "state_steps" || argument == "seq_len" ||
+         argument == "seqlen" || argument == "context_lens" ||
          absl::EndsWith(argument, "_lengths") || absl::StartsWith(argument, "actual_seq");
 }
 
