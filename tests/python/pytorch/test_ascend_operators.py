@@ -120,6 +120,7 @@ def test_float64_and_cpu_fallbacks_are_findings(card):
     assert {"float64", "cpu_fallback"} == set(findings(card))
 
 
+OPTIONS, ENDS = (None, None, None, 1.0, 1.0, 9, 9, 0, None), torch.tensor([4, 9])
 TRAINED = {
     "npu_rms_norm": (
         lambda: (x(2, 5, 64), x(64)),
@@ -143,8 +144,8 @@ TRAINED = {
     ),
     "npu_cross_entropy_loss": (
         lambda: (x(6, 10), x(6, dtype=torch.int64)),
-        [((1,), HALF), ((6, 10), HALF), ((1,), HALF), ((6,), HALF)],
-        [((6, 10), HALF), ((6,), torch.int64), ((6,), HALF)],
+        [((1,), HALF), ((6, 10), HALF), ((0,), HALF), ((0,), HALF)],
+        [((6, 10), HALF), ((6,), torch.int64)],
     ),
     "npu_moe_token_permute": (
         lambda: (x(6, 16), x(6, 2, dtype=INT)),
@@ -163,9 +164,14 @@ TRAINED = {
         ],
     ),
     "npu_fusion_attention_v3": (
-        lambda: (x(9, 4, 8), x(9, 4, 8), x(9, 4, 8), 4, "TND"),
+        lambda: (x(9, 4, 8), x(9, 4, 8), x(9, 4, 8), 4, "TND", *OPTIONS, ENDS, ENDS),
         [((9, 4, 8), HALF), *[((9, 4, 8), FLOAT)] * 2, ((0,), HALF), *[((1,), torch.int64)] * 2],
-        [*[((9, 4, 8), HALF)] * 3, *[((9, 4, 8), FLOAT)] * 2, ((9, 4, 8), HALF)],
+        [
+            *[((9, 4, 8), HALF)] * 3,
+            *[((9, 4, 8), FLOAT)] * 2,
+            ((9, 4, 8), HALF),
+            *[((2,), torch.int64)] * 2,
+        ],
     ),
 }
 
@@ -200,6 +206,7 @@ def test_fused_inference_operators(npu):
         cache,
         cache,
         num_heads=8,
+        num_key_value_heads=2,
         input_layout="TND",
         block_table=x(2, 4, dtype=INT),
         softmax_lse_flag=True,
@@ -225,7 +232,7 @@ def test_fused_expert_operators(npu):
     )
     assert joined.shape == (12, 16)
     parts = npu.npu_grouped_matmul(
-        [x(12, 32)], [x(32, 16), x(32, 3, dtype=INT)], group_list=[4, 12], split_item=1
+        [x(12, 32)], [x(32, 16), x(32, 24)], group_list=[4, 12], split_item=1
     )
     assert [part.shape for part in parts] == [(4, 16), (8, 24)]
 

@@ -1,4 +1,4 @@
-"""Fused attention. Layouts: B batch, S sequence, N heads, D head size, H = N * D, T all tokens."""
+"""Attention for training. Layouts: B batch, S sequence, N heads, D head size, H = N * D, T tokens."""
 
 from typing import Any
 
@@ -7,15 +7,13 @@ from torch import Tensor
 
 from dryrun.pytorch.fused.registry import like, shapes
 
-_TRAINING_LAYOUTS = ("BSH", "SBH", "BSND", "BNSD", "TND")
 
-
-def _sizes(tensor: Tensor, layout: str, heads: int) -> dict[str, Any]:
+def sizes_of(tensor: Tensor, layout: str, heads: int) -> dict[str, Any]:
     if tensor.dim() != len(layout):
         raise RuntimeError(
             f"the layout {layout} needs {len(layout)} dimensions, not {tensor.dim()}"
         )
-    sizes = dict(zip(layout, tensor.shape, strict=True))
+    sizes = {"B": 1, **dict(zip(layout, tensor.shape, strict=True))}
     if "H" in sizes:
         if sizes["H"] % heads:
             raise RuntimeError(f"{heads} heads do not divide the hidden size {sizes['H']}")
@@ -23,75 +21,92 @@ def _sizes(tensor: Tensor, layout: str, heads: int) -> dict[str, Any]:
     return sizes
 
 
-def _output(
+def output(
     query: Tensor, sizes: dict[str, Any], layout: str, head_size: Any, dtype: Any = None
 ) -> Tensor:
     sizes = {**sizes, "D": head_size, "H": sizes["N"] * head_size}
     return query.new_empty([sizes[letter] for letter in layout], dtype=dtype)
 
 
+def statistic(query: Tensor, sizes: dict[str, Any], width: int) -> Tensor:
+    """Numbers for each query and head."""
+    rows = [sizes[letter] for letter in ("TN" if "T" in sizes else "BNS")]
+    return query.new_empty([*rows, width], dtype=torch.float32)
+
+
 def _training_outputs(
     query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str
 ) -> list[Tensor]:
     layout = layout.upper()
-    if layout not in _TRAINING_LAYOUTS:
-        raise RuntimeError(
-            f"input_layout must be one of {', '.join(_TRAINING_LAYOUTS)}, not {layout}"
-        )
-    sizes = _sizes(query, layout, heads)
+    sizes = sizes_of(query, layout, heads)
     # Key and value have the same heads, which may be fewer than the query's.
-    output = _output(query, sizes, layout, sizes["D"] * value.shape[-1] // key.shape[-1])
-    rows = [sizes[letter] for letter in ("TN" if layout == "TND" else "BNS")]
-    statistics = [query.new_empty([*rows, 8], dtype=torch.float32) for _ in range(2)]
-    return [output, *statistics, query.new_empty([0])]
+    result = output(query, sizes, layout, sizes["D"] * value.shape[-1] // key.shape[-1])
+    return [result, statistic(query, sizes, 8), statistic(query, sizes, 8), query.new_empty([0])]
 
 
-@shapes("npu_fusion_attention")
-def _fusion_attention(
-    query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, *_: Any
-) -> Any:
-    return (*_training_outputs(query, key, value, heads, layout), 0, 0, 0)
+def _gradients(*inputs: Any) -> tuple[Tensor, ...]:
+    return tuple(inputs[0].new_empty([0]) if tensor is None else like(tensor) for tensor in inputs)
+
+
+@shapes("npu_fusion_attention", "npu_fusion_attention_v2")
+def _fusion_attention(*args: Any, **_: Any) -> Any:
+    return (*_training_outputs(*args[:5]), 0, 0, 0)
 
 
 @shapes("npu_fusion_attention_v3")
-def _fusion_attention_v3(
-    query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, *_: Any
-) -> Any:
-    seed, offset = (query.new_empty([1], dtype=torch.int64) for _ in range(2))
-    return (*_training_outputs(query, key, value, heads, layout), seed, offset)
+def _fusion_attention_v3(*args: Any) -> Any:
+    seed, offset = (args[0].new_empty([1], dtype=torch.int64) for _ in range(2))
+    return (*_training_outputs(*args[:5]), seed, offset)
 
 
 @shapes("npu_fusion_attention_grad", "npu_fusion_attention_grad_v3")
-def _fusion_attention_grad(query: Tensor, key: Tensor, value: Tensor, *_: Any, **named: Any) -> Any:
-    inputs = (query, key, value, named.get("pse"), named.get("sink"))
-    return tuple(query.new_empty([0]) if tensor is None else like(tensor) for tensor in inputs)
+def _fusion_attention_grad(*args: Any, pse: Any, sink: Any, **_: Any) -> Any:
+    return _gradients(*args[:3], pse, sink)
 
 
-def _inference_dtype(query: Tensor, named: dict[str, Any]) -> Any:
-    if named.get("quant_scale2") is not None:
-        return torch.int8
-    return torch.float16 if query.dtype == torch.int8 else query.dtype
+@shapes("npu_fusion_attention_grad_v2")
+def _fusion_attention_grad_v2(*args: Any, **named: Any) -> Any:
+    return _gradients(*args[:3], *map(named.get, ("pse", "query_rope", "key_rope", "sink")))
 
 
-def _layouts(named: dict[str, Any]) -> tuple[str, str]:
-    """X_Y reads X and writes Y."""
-    given, _, written = named.get("input_layout", "BSH").partition("_")
-    return given, written or given
+@shapes("npu_sparse_flash_attention")
+def _sparse_attention(query: Tensor, key: Tensor, *_: Any, **named: Any) -> Any:
+    *batch, tokens, heads, _size = query.shape
+    key_heads = key.shape[query.dim() - 2]
+    rows = [*batch, key_heads, tokens, heads // key_heads] if named["return_softmax_lse"] else [0]
+    largest = query.new_empty(rows, dtype=torch.float32)
+    return like(query), largest, like(largest)
 
 
-@shapes("npu_prompt_flash_attention", "npu_incre_flash_attention")
-def _flash_attention(query: Tensor, _key: Tensor, _value: Tensor, **named: Any) -> Tensor:
-    given, written = _layouts(named)
-    sizes = _sizes(query, given, named.get("num_heads", 1))
-    return _output(query, sizes, written, sizes["D"], _inference_dtype(query, named))
+@shapes("npu_sparse_flash_attention_grad")
+def _sparse_attention_grad(*args: Any) -> Any:
+    query_rope, key_rope = args[10:12]
+    return _gradients(*args[:3], query_rope, key_rope)
 
 
-@shapes("npu_fused_infer_attention_score")
-def _infer_attention_score(query: Tensor, key: Tensor, value: Tensor, **named: Any) -> Any:
-    given, written = _layouts(named)
-    sizes = _sizes(query, given, named.get("num_heads", 1))
-    # This holds for a paged cache too, whatever its layout.
-    head_size = sizes["D"] * value.numel() // key.numel() if key.numel() else sizes["D"]
-    rows = [sizes[letter] for letter in ("TN" if "T" in given else "BNS")]
-    lse = query.new_empty([*rows, 1] if named.get("softmax_lse_flag") else [0], dtype=torch.float32)
-    return _output(query, sizes, written, head_size, _inference_dtype(query, named)), lse
+@shapes("npu_kv_quant_sparse_flash_attention")
+def _quantised_sparse_attention(query: Tensor, *_: Any, **named: Any) -> Tensor:
+    return query.new_empty([*query.shape[:-1], query.shape[-1] - named["rope_head_dim"]])
+
+
+@shapes("npu_quant_lightning_indexer")
+def _chosen_keys(query: Tensor, key: Tensor, *_: Any, **named: Any) -> Tensor:
+    shape = [*query.shape[:-2], key.shape[-2], named["sparse_count"]]
+    return query.new_empty(shape, dtype=torch.int32)
+
+
+@shapes("npu_lightning_indexer")
+def _indexer(query: Tensor, key: Tensor, _weights: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
+    indices = _chosen_keys(query, key, **named)
+    return indices, query.new_empty(indices.shape if named["return_value"] else [0])
+
+
+@shapes("npu_lightning_indexer_grad")
+def _indexer_grad(query: Tensor, key: Tensor, _dy: Any, _at: Any, weights: Tensor, *_: Any) -> Any:
+    return _gradients(query, key, weights)
+
+
+@shapes("npu_sparse_lightning_indexer_grad_kl_loss")
+def _indexer_loss(query: Tensor, _key: Tensor, *args: Any, **_: Any) -> Any:
+    """The gradients of the indexer's query, key and weights, and then the loss."""
+    return (*_gradients(*args[:3]), query.new_empty([1], dtype=torch.float32))

@@ -1,4 +1,4 @@
-"""Fused norms, activations, losses and casts."""
+"""Fused norms, activations, rotations and losses."""
 
 from typing import Any
 
@@ -35,9 +35,9 @@ def _add_rms_norm(x1: Tensor, _x2: Tensor, gamma: Tensor, *_: Any) -> tuple[Tens
     return (*_rms_norm(x1, gamma), like(x1))
 
 
-@shapes("npu_rotary_mul")
-def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(torch.broadcast_shapes(x.shape, cos.shape, sin.shape))
+@shapes("npu_mrope")
+def _rotated(_positions: Tensor, query: Tensor, key: Tensor, *_: Any, **__: Any) -> Any:
+    return like(query), like(key)
 
 
 @shapes("npu_rotary_mul_backward")
@@ -45,8 +45,8 @@ def _rotary_mul_backward(_grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, *_:
     return like(x), like(cos), like(sin)
 
 
-@shapes("npu_swiglu")
-def _halved(x: Tensor, dim: int = -1) -> Tensor:
+@shapes("npu_swiglu", "npu_clipped_swiglu")
+def _halved(x: Tensor, dim: int, **_: Any) -> Tensor:
     if x.shape[dim] % 2:
         raise RuntimeError(
             f"a gated activation halves dimension {dim}, whose size {x.shape[dim]} is odd"
@@ -55,7 +55,7 @@ def _halved(x: Tensor, dim: int = -1) -> Tensor:
 
 
 @shapes("npu_geglu")
-def _geglu(x: Tensor, dim: int = -1, *_: Any) -> tuple[Tensor, Tensor]:
+def _geglu(x: Tensor, dim: int, *_: Any) -> tuple[Tensor, Tensor]:
     return _halved(x, dim), _halved(x, dim)
 
 
@@ -70,20 +70,16 @@ def _like_second(_first: Tensor, second: Tensor, *_: Any) -> Tensor:
 
 
 @shapes("npu_cross_entropy_loss")
-def _cross_entropy(
-    x: Tensor, _target: Tensor, _weight: Any = None, reduction: str = "mean", *_: Any
-) -> Any:
-    if x.dim() != 2:
-        raise RuntimeError(f"npu_cross_entropy_loss: expected 2-D logits, but got {list(x.shape)}")
+def _cross_entropy(x: Tensor, _target: Tensor, _weight: Any, reduction: str, *others: Any) -> Any:
+    z_scale, gives_z_loss = others[-2:]
     loss = x.new_empty([x.shape[0] if reduction == "none" else 1])
-    return loss, like(x), like(loss), x.new_empty([x.shape[0]])
+    z_loss = x.new_empty(loss.shape if gives_z_loss else [0])
+    return loss, like(x), z_loss, x.new_empty([x.shape[0] if z_scale else 0])
 
 
-@shapes("npu_dynamic_quant")
-def _dynamic_quant(x: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
-    if named.get("dst_type") not in (None, torch.int8):
-        raise NotImplementedError("dryrun simulates npu_dynamic_quant for int8 only")
-    return like(x, torch.int8), x.new_empty(x.shape[:-1], dtype=torch.float32)
+@shapes("_bmm_v2_backward")
+def _product_backward(_gradient: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    return like(left), like(right)
 
 
 @shapes("npu_bmmV2")

@@ -38,3 +38,13 @@ def get_hccl_comm_name(backend: Any, rankid: int, init_comm: bool = True) -> str
                 )
             return f"group_name_{name}"
     raise RuntimeError("get_hccl_comm_name needs an HCCL group that has not been destroyed")
+
+
+def group_called(communicator: str) -> Any:
+    """The group that get_hccl_comm_name gives this name to."""
+    for group, name in torch.distributed.distributed_c10d._world.pg_names.items():
+        if communicator == f"group_name_{name}":
+            return group
+    raise RuntimeError(
+        f"no HCCL communicator is called {communicator!r}; get_hccl_comm_name gives a group's name"
+    )

@@ -14,6 +14,7 @@ if runs.active() is None:
     raise ImportError("dryrun's shim of torch_npu works only during a dry run")
 
 from dryrun.pytorch import formats, storages, unsimulated
+from dryrun.pytorch.fused import dtypes
 
 __version__ = torch.__version__.partition("+")[0]
 
@@ -26,24 +27,10 @@ empty_with_swapped_memory = storages.empty_with_swapped_memory
 get_storage_size = storages.get_storage_size
 npu_change_data_ptr = storages.npu_change_data_ptr
 
-# Operators take a dtype that PyTorch may lack as a number: 256 more than CANN's own.
-_DTYPES = {
-    0: "float32 float16 int8 int32 uint8",
-    6: "int16 uint16 uint32 int64 uint64 float64 bool string",
-    16: "complex64 complex128",
-    27: "bfloat16",
-    29: "int4 uint1",
-    33: """complex32 hifloat8 float8_e5m2 float8_e4m3fn float8_e8m0fnu float6_e3m2 float6_e2m3
-        float4_e2m1fn_x2 float4_e1m2fn_x2""",
-}
-_DTYPE_NUMBERS = {
-    name: number
-    for first, names in _DTYPES.items()
-    for number, name in enumerate(names.split(), 256 + first)
-}
 unsupported_dtype = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
 
-_SUBMODULES = """_C _inductor contrib distributed multiprocessing optim profiler testing utils"""
+_SUBMODULES = """_C _inductor atb contrib distributed multiprocessing op_plugin optim profiler
+    testing utils"""
 
 matmul_checksum = unsimulated.refused("torch_npu.matmul_checksum", "it checks a chip's own bits")
 
@@ -69,10 +56,6 @@ sys.modules.update(
 )
 
 
-def npu_dtype_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.to(dtype)
-
-
 def _taking_out(name: str) -> Callable[..., Any]:
     def step(*args: Any, out: Any = (), **kwargs: Any) -> Any:
         state = dict(zip(("var", "m", "v"), out, strict=False))
@@ -88,10 +71,12 @@ npu_apply_adam_w = _taking_out("npu_apply_adam_w")
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES.split():
         return importlib.import_module(f"{__name__}.{name}")
-    if name in _DTYPE_NUMBERS:
-        return _DTYPE_NUMBERS[name]
+    if name in dtypes.NUMBERS:
+        return dtypes.NUMBERS[name]
     if not name.startswith("__") and hasattr(torch.ops.npu, name):
         return getattr(torch.ops.npu, name)
+    if name.startswith("_npu_") and hasattr(torch.ops.atb, name):
+        return getattr(torch.ops.atb, name)
     raise AttributeError(
         f"dryrun does not simulate torch_npu.{name}. If it is an operator, describe it: "
         f'torch.library.define("npu::{name}", SCHEMA), then give its output shapes with '

@@ -1,0 +1,1 @@
+"""Where torch_npu keeps the Python side of its operators."""

@@ -1,0 +1,1 @@
+"""What loads ATB, a library of operators for transformers."""
