@@ -1,5 +1,6 @@
 #include "bindings/torch/ascend/derivatives.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -92,17 +93,20 @@ struct FusedOperator : torch::autograd::Function<FusedOperator> {
       }
       pending->arguments.push_back(std::move(value));
     }
-    variable_list outputs;
-    for (const c10::IValue& result : *stack) {
-      if (result.isTensor()) outputs.push_back(result.toTensor());
-    }
     context->save_for_backward(std::move(saved));
     context->saved_data["pending"] = c10::IValue::make_capsule(std::move(pending));
+    variable_list outputs;
     variable_list constants;
-    for (int i = 0; i < std::ssize(outputs); ++i) {
-      const bool has_gradient =
-          std::ranges::count(wiring.sources, std::pair(Wiring::From::kGradient, i)) > 0;
-      if (!has_gradient) constants.push_back(outputs[i]);
+    for (const c10::IValue& result : *stack) {
+      if (!result.isTensor()) continue;
+      const std::pair source(Wiring::From::kGradient, static_cast<int>(outputs.size()));
+      // A Function cannot return an undefined tensor, so an empty one keeps its place.
+      const bool defined = result.toTensor().defined();
+      outputs.push_back(defined ? result.toTensor()
+                                : at::Tensor(at::detail::empty_cpu({0}, c10::kBool)));
+      if (!defined || std::ranges::count(wiring.sources, source) == 0) {
+        constants.push_back(outputs.back());
+      }
     }
     context->mark_non_differentiable(constants);
     context->set_materialize_grads(outputs.size() > constants.size() + 1);
@@ -154,7 +158,9 @@ class AutogradKernel final : public c10::OperatorKernel {
           FusedOperator::apply(at::TensorList(inputs), std::move(pending), &own);
       auto output = outputs.begin();
       for (c10::IValue& result : own) {
-        if (result.isTensor()) result = *output++;
+        if (!result.isTensor()) continue;
+        if (result.toTensor().defined()) result = *output;
+        ++output;
       }
     }
     std::ranges::move(own, std::back_inserter(*stack));

@@ -1,4 +1,7 @@
-"""Attention for training. Layouts: B batch, S sequence, N heads, D head size, H = N * D, T tokens."""
+"""Attention for training.
+
+Layouts: B batch, S sequence, N heads, D head size, H = N * D, T all tokens.
+"""
 
 from typing import Any
 
