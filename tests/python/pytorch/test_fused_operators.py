@@ -19,6 +19,7 @@ DTYPES = {
     "i8": torch.int8,
     "i32": torch.int32,
     "i64": torch.int64,
+    "u64": torch.uint64,
 }
 FP4, E8M0, HIF8 = 296, 293, 290
 GROUP = "group_name_0"
@@ -103,6 +104,7 @@ LATENT_CACHES = ("9x128x1x512", "9x128x1x64")
 SPARSE = ("2x6x8x512", "2x99x1x512", "2x99x1x512", "2x6x1x32 i32", 0.1)
 INDEXER = ("2x6x4x128", "2x99x1x128", "2x6x4")
 ROUTED = ("6x64", "6x2 i32")
+COUNTED = {"expert_num": 8, "expert_tokens_num_flag": True}
 EXCHANGE = (GROUP, 8, 0, 32)
 COUNTS = (GROUP, 8, [1] * 16, [2] * 16)
 
@@ -475,11 +477,19 @@ ON_A3 = [
         Call("npu_quant_matmul", "2x6x64 i8", "64x32 i8", "32 f32", output_dtype=torch.bfloat16),
         "2x6x32",
     ),
-    (Call("npu_quant_matmul", "6x8 i32", "64x4 i32", "32 f32"), "6x32 i8"),
-    (Call("npu_quant_matmul", "6x8 i32", "8x32 i32 transposed", "32 f32"), "6x32 i8"),
+    (
+        Call("npu_quant_matmul", "6x8 i32", "64x4 i32", "32 i64", output_dtype=torch.half),
+        "6x32 f16",
+    ),
+    (
+        Call(
+            "npu_quant_matmul", "6x8 i32", "8x32 i32 transposed", "32 i64", output_dtype=torch.half
+        ),
+        "6x32 f16",
+    ),
     (Call("npu_weight_quant_batchmatmul", "6x64", "64x4 i32", "32"), "6x32"),
     (
-        Call("npu_matmul_compress_dequant", "6x64 i8", "999 i8", "8 i8", "1x32 i32", "1x32 i64"),
+        Call("npu_matmul_compress_dequant", "6x64 i8", "999 i8", "8 i8", "1x32 i32", "1x32 u64"),
         "6x32 f16",
     ),
     (Call("npu_transpose_batchmatmul", "4x6x64", "4x64x32"), "6x4x32"),
@@ -530,14 +540,14 @@ ON_A3 = [
         Call(
             "npu_moe_init_routing_v2",
             *ROUTED,
-            expert_num=8,
+            **COUNTED,
             active_expert_range=[2, 6],
             quant_mode=1,
         ),
         "12x64 i8, 12 i32, 4 i64, 12 f32",
     ),
     (
-        Call("npu_moe_init_routing_v2", *ROUTED, expert_num=8, expert_capacity=3, drop_pad_mode=1),
+        Call("npu_moe_init_routing_v2", *ROUTED, **COUNTED, expert_capacity=3, drop_pad_mode=1),
         "8x3x64, 12 i32, 8 i64, 24 f32",
     ),
     # On 8 cards. Each has 4 of 32 experts, which all 48 tokens may choose twice.
@@ -653,7 +663,7 @@ ON_950 = [
         "12x128 e4m3, 12x2x2 u8",
     ),
     (
-        Call("npu_moe_init_routing_v2", *ROUTED, expert_num=8, quant_mode=9),
+        Call("npu_moe_init_routing_v2", *ROUTED, **COUNTED, quant_mode=9),
         "12x32 u8, 12 i32, 8 i64, 12x1x2 u8",
     ),
     (

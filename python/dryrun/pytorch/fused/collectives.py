@@ -29,7 +29,7 @@ _COMBINES = ("npu_moe_distribute_combine", "npu_moe_distribute_combine_v2")
 def _in_group(launch: Callable[[], Any], /, **named: Any) -> Any:
     if next(iter(named.values())).device.type != "npu":
         return launch()
-    name = named.get("hcom", named.get("group_ep"))
+    name = named["hcom" if "hcom" in named else "group_ep"]
     size = hccl.group_called(name).size()
     if (claimed := named.get("world_size", named.get("ep_world_size", size))) != size:
         raise RuntimeError(f"the group {name} has {size} ranks, but the call says {claimed}")
@@ -153,8 +153,8 @@ def _dispatch(x: Tensor, choices: Tensor, _group: str, *place: int, **named: Any
 @around(*_DISPATCHES)
 def _dispatch_evenly(launch: Callable[[], Any], /, **named: Any) -> Any:
     results = _in_group(launch, **named)
-    place = (named[name] for name in ("ep_world_size", "ep_rank_id", "moe_expert_num"))
-    local, _, rows = _share(named["expert_ids"], *place, named=named)
+    size, rank, total = named["ep_world_size"], named["ep_rank_id"], named["moe_expert_num"]
+    local, _, rows = _share(named["expert_ids"], size, rank, total, named)
     counts = experts.spread(rows, local)
     experts.guess(results[3], counts if named["expert_token_nums_type"] else counts.cumsum(0))
     return results

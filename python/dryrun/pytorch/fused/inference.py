@@ -50,7 +50,7 @@ def _value_head_size(value: Tensor, layout: str, heads: int, named: dict[str, An
 @shapes(_SCORE, f"{_SCORE}_v2")
 def _attention_score(query: Tensor, _key: Tensor, value: Tensor, **named: Any) -> Any:
     given, written = _layouts(named["input_layout"])
-    heads = named.get("num_heads", named.get("num_query_heads"))
+    heads = named["num_heads" if "num_heads" in named else "num_query_heads"]
     sizes = attention.sizes_of(query, given, heads)
     head_size = _value_head_size(value, given, heads, named) or sizes["D"]
     result = attention.output(query, sizes, written, head_size, _result_dtype(query, named))

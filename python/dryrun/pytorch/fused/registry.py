@@ -56,7 +56,7 @@ def like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor
 
 
 def is_transposed(matrix: torch.Tensor) -> bool:
-    return matrix.stride(-2) == 1 and matrix.stride(-1) == matrix.shape[-2]
+    return bool(matrix.stride(-2) == 1 and matrix.stride(-1) == matrix.shape[-2])
 
 
 @functools.cache
