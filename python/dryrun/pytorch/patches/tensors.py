@@ -29,8 +29,11 @@ def _truncated_normal(
     b: float,
     generator: Any = None,
 ) -> Any:
-    """Rejection sampling would touch every page of a weight that is initialised by a pattern."""
-    if not native.module.initialises_lazily(tensor):
+    """Rejection sampling would never end on a card, where any of a large mask is guessed true.
+
+    On the host it would touch every page of a weight that is initialised by a pattern.
+    """
+    if tensor.device.type != native.device_type and not native.module.initialises_lazily(tensor):
         return original(tensor, mean, std, a, b, generator=generator)
     with torch.no_grad():
         return tensor.normal_(mean, std, generator=generator).clamp_(a, b)
@@ -135,7 +138,7 @@ def _foreach_devices(original: Wrapper) -> list[str]:
 
 
 PATCHES = [
-    Wrap(SPEED, "torch.nn.init:_no_grad_trunc_normal_", _truncated_normal, copies=False),
+    Wrap(ACCURACY, "torch.nn.init:_no_grad_trunc_normal_", _truncated_normal, copies=False),
     Wrap(SPEED, "torch:UntypedStorage.cpu", _storage_to_host),
     Wrap(ACCURACY, "torch:UntypedStorage._write_file", _write_storage),
     Wrap(ACCURACY, "torch:UntypedStorage._set_from_file", _read_storage),
