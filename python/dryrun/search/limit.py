@@ -176,9 +176,10 @@ def _judge(report: Any, described: Any) -> None:
         not rank.fits for rank in report.ranks
     )
     ended_early = report.outcome in (report.FAILED, report.INTERRUPTED)
-    if report.nothing_ran or (ended_early and not ran_out):
+    refusal = next((finding.message for finding in report.findings if finding.refused), "")
+    if report.nothing_ran or ((ended_early or refusal) and not ran_out):
         described.result = described.REJECTED
-        described.error = report.error or "it put nothing on a card"
+        described.error = report.error or refusal or "it put nothing on a card"
         return
     fits = not (ran_out or report.violations)
     described.result = described.FITS if fits else described.DOES_NOT_FIT

@@ -25,6 +25,7 @@ def _row(search: Any, report: bytes) -> list[str]:
     miss = min(failures, key=lambda probe: sign * probe.value, default=None)
     if miss is not None:
         bound = f"{search.name}={miss.value} does not fit: it needs {limit.need(miss)}"
+        bound += f"; {miss.error}" if miss.error else ""
     elif any(sign * probe.value > sign * search.best_value for probe in search.probes):
         bound = "the program rejects the rest"
     elif search.name == limit.CARDS and search.best_value == 1:
@@ -35,6 +36,8 @@ def _row(search: Any, report: bytes) -> list[str]:
         capacity = "-" if miss is None else _core.format_bytes(miss.capacity_bytes)
         idle = messages.Report.FromString(report)
         cause = "nothing ran" if idle.nothing_ran and not idle.error else "the program failed"
+        if any(finding.refused for finding in idle.findings):
+            cause = "the card refuses a call"
         return [search.device, "none", "-", capacity, "-", bound if miss else cause]
     rank = messages.RankReport.FromString(_core.worst_rank(report))
     seconds = rank.estimated_step_seconds
