@@ -40,15 +40,34 @@ const char* RemedyFor(absl::string_view dtype) {
   return "Cast it to one of those, or do this step on the CPU.";
 }
 
+// " (aclnnAdd)", which a card's own error names. A record with several defines `cann_function`.
+std::string CannFunction(RecordedCall& call) {
+  if (call.profile.device_type() != "npu") return "";
+  const Value chosen = call.Evaluate("cann_function");
+  const std::vector<absl::string_view> names =
+      Words(chosen.is_none() ? call.record.cann_name() : AsText(chosen));
+  return names.empty() ? "" : absl::StrCat(" (aclnn", names[0], ")");
+}
+
+// "a, b or c".
+std::string OneOf(const std::vector<absl::string_view>& words) {
+  if (words.size() < 2) return absl::StrJoin(words, "");
+  return absl::StrCat(absl::StrJoin(words.begin(), words.end() - 1, ", "), " or ", words.back());
+}
+
 void AddObjection(RecordedCall& call, const std::string& kind, absl::string_view limit,
                   absl::string_view remedy, bool documented, Kernel& kernel) {
-  const std::vector<absl::string_view> functions = Words(call.record.cann_name());
-  const bool names_function = !functions.empty() && call.profile.device_type() == "npu";
-  const std::string message = absl::StrCat(
-      call.operation.name, names_function ? absl::StrCat(" (aclnn", functions[0], ")") : "", " on ",
-      call.profile.name(), " ", limit, ".", remedy.empty() ? "" : " ", remedy);
+  const std::string message =
+      absl::StrCat(call.operation.name, CannFunction(call), " on ", call.profile.name(), " ", limit,
+                   ".", remedy.empty() ? "" : " ", remedy);
   kernel.issues.push_back({.kind = kind, .message = message, .refused = !documented});
   if (!documented) kernel.support.Update(absl::FailedPreconditionError(message));
+}
+
+absl::string_view Described(absl::string_view name) {
+  if (name == "promoted" || name == "inputs") return "its inputs";
+  if (name == "result") return "its result";
+  return name == "self" ? "its input" : name;
 }
 
 // Returns whether the list covers this call.
@@ -63,8 +82,8 @@ bool CheckList(const Dtypes& takes, RecordedCall& call, bool other_kernel, Kerne
       if (std::ranges::count(accepted, dtype) > 0) continue;
       const bool on_npu = call.profile.device_type() == "npu";
       AddObjection(call, "dtype",
-                   absl::StrCat("takes ", name == "promoted" ? "its inputs" : name, " as ",
-                                absl::StrJoin(accepted, ", "), ", and not as ", dtype,
+                   absl::StrCat(name == "result" ? "gives " : "takes ", Described(name), " as ",
+                                OneOf(accepted), ", and not as ", dtype,
                                 on_npu ? absl::StrCat(" (", CannDtype(dtype), ")") : ""),
                    RemedyFor(dtype), takes.documented() || other_kernel, kernel);
       return true;
@@ -95,7 +114,8 @@ void CheckDtypes(RecordedCall& call, Kernel& kernel) {
       break;
     }
   }
-  if (has_float64 && !listed && !call.profile.float64() && kernel.support.ok()) {
+  if (has_float64 && !listed && !call.profile.float64() && kernel.support.ok() &&
+      !call.Holds("only_moves")) {
     kernel.issues.push_back({"float64", absl::StrCat("few kernels of ", call.profile.name(),
                                                      " accept float64; prefer float32")});
   }

@@ -117,12 +117,12 @@ TEST(Refusals, NameTheOperatorTheLimitAndAWayRound) {
   EXPECT_EQ(ErrorOf(LaunchMine(*simulator, Half({1, 1, 1}))),
             "mine (aclnnMine) on records takes no rank of 3. Flatten it.");
   EXPECT_THAT(ErrorOf(LaunchMine(*simulator, Float({2}))),
-              HasSubstr("takes self as float16, bfloat16, and not as float32 (DT_FLOAT)"));
+              HasSubstr("takes its input as float16 or bfloat16, and not as float32 (DT_FLOAT)"));
   // The program caught them, as it could on a card.
   EXPECT_EQ(ExitStatus(simulator->MakeReport()), 0);
   EXPECT_THAT(
       ErrorOf(LaunchMine(*MakeSimulator({.device = CardWithRecords(kLimited, "950")}), Half({2}))),
-      HasSubstr("takes self as bfloat16,"));
+      HasSubstr("takes its input as bfloat16,"));
 }
 
 TEST(Refusals, CanBeListedAllAtOnce) {

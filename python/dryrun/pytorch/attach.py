@@ -29,6 +29,8 @@ _QUIET_FRAMES = (
     ("/torch/nn/parameter.py", ""),
     ("", "reset_parameters"),
     ("", "_init_weights"),
+    # Not a read: its cast to float64 is no finding, since the program cannot avoid it.
+    ("/torch/amp/grad_scaler.py", "unscale_"),
 )
 
 

@@ -36,6 +36,10 @@ def _factor_gradients(_gradient: Tensor, left: Tensor, right: Tensor, wanted: li
     return tuple(each.new_empty(each.shape) if is_wanted else None for each, is_wanted in factors)
 
 
+def _with_mask(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+
 def _stay_padded(*_: Any) -> bool:
     runs.current().note(
         "padded_encoder",
@@ -49,6 +53,7 @@ _SHAPES: dict[str, Any] = {
     "_cummax_helper": lambda *_: None,
     "_cummin_helper": lambda *_: None,
     "_dirichlet_grad": _like(0),
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _with_mask,
     "_logcumsumexp": _like(0),
     "_masked_softmax": _like(0),
     "_masked_softmax_backward": _like(0),
@@ -67,6 +72,8 @@ _SHAPES: dict[str, Any] = {
     "batch_norm_gather_stats_with_counts": _channel_statistics,
     "batch_norm_stats": _channel_statistics,
     "binomial": _like(0),
+    "fake_quantize_per_channel_affine_cachemask": _with_mask,
+    "fake_quantize_per_tensor_affine_cachemask": _with_mask,
     "fractional_max_pool3d_backward": _like(1),
     "geqrf": _householder,
     "matmul_backward": _factor_gradients,
