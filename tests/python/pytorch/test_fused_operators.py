@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 import dryrun
@@ -686,14 +687,14 @@ def test_outputs(device, cases):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("call", "expected"), TRAINED, ids=[call.name for call, _ in TRAINED])
-def test_gradients(card, call, expected):
-    result = call(trains=True)
-    assert spelled(result) == expected
-    results = result if isinstance(result, tuple) else [result]
-    sum(each.sum() for each in results if getattr(each, "requires_grad", False)).backward()
-    leaves = [tensor for tensor in call.tensors if tensor.requires_grad]
-    assert spelled([leaf.grad for leaf in leaves]) == spelled(leaves)
+def test_gradients(card):
+    for call, expected in TRAINED:
+        result = call(trains=True)
+        assert spelled(result) == expected, call
+        results = result if isinstance(result, tuple) else [result]
+        sum(each.sum() for each in results if getattr(each, "requires_grad", False)).backward()
+        leaves = [tensor for tensor in call.tensors if tensor.requires_grad]
+        assert spelled([leaf.grad for leaf in leaves]) == spelled(leaves), call
     assert not objections(card)
 
 
@@ -798,6 +799,12 @@ def test_guessed_counts_add_up_and_are_reported_as_guesses():
         assert routing()[2].tolist() == [3, 6, 8, 10]
         assert Call("npu_moe_distribute_dispatch_v2", *ROUTED, *EXCHANGE)()[3].tolist() == [3] * 4
     assert [read.guessed for read in run.report.host_reads] == [True, True]
+
+
+def test_routing_can_be_traced(card):
+    with FakeTensorMode():
+        assert spelled(Call("npu_moe_init_routing_v2", *ROUTED, **COUNTED)()[2]) == "8 i64"
+        assert spelled(Call("npu_moe_distribute_dispatch", *ROUTED, *EXCHANGE)()[3]) == "4 i64"
 
 
 def test_a_result_for_each_group_follows_the_values_of_the_ends(card):

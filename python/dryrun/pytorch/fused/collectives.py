@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dryrun import runs
+from dryrun.pytorch import native
 from dryrun.pytorch.api.ascend import hccl
 from dryrun.pytorch.fused import dtypes, experts
 from dryrun.pytorch.fused.quantisation import blocks
@@ -136,7 +137,7 @@ def _dispatch(x: Tensor, choices: Tensor, _group: str, *place: int, **named: Any
     stored = dtypes.stored_as(named.get("y_dtype"), x.dtype if is_plain else torch.int8)
     packs = dtypes.is_fp4(named.get("y_dtype")) and named["scales"] is None
     counts = size * local * (2 if tensor_ranks == 2 else 1)
-    if named["expert_scales"] is not None and runs.current().profile.chip != "950":
+    if named["expert_scales"] is not None and not (is_v2 and runs.current().profile.chip == "950"):
         tokens = named["global_bs"] or x.shape[0] * size
         counts = size * local + 2 * tokens * choices.shape[1] * (size // 8)
     return (
@@ -153,10 +154,14 @@ def _dispatch(x: Tensor, choices: Tensor, _group: str, *place: int, **named: Any
 @around(*_DISPATCHES)
 def _dispatch_evenly(launch: Callable[[], Any], /, **named: Any) -> Any:
     results = _in_group(launch, **named)
+    if named["x"].device.type != "npu":
+        return results
     size, rank, total = named["ep_world_size"], named["ep_rank_id"], named["moe_expert_num"]
     local, _, rows = _share(named["expert_ids"], size, rank, total, named)
     counts = experts.spread(rows, local)
-    experts.guess(results[3], counts if named["expert_token_nums_type"] else counts.cumsum(0))
+    native.module.guess_if_absent(
+        results[3], counts if named["expert_token_nums_type"] else counts.cumsum(0)
+    )
     return results
 
 

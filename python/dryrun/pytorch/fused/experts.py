@@ -26,11 +26,6 @@ def spread(rows: int, experts: int) -> Tensor:
     return (torch.arange(experts, device="cpu") < rows % experts) + rows // experts
 
 
-def guess(tensor: Tensor, values: Tensor) -> None:
-    if tensor.device.type == "npu":
-        native.module.guess_if_absent(tensor, values)
-
-
 @around("npu_grouped_matmul")
 def _read_group_sizes(launch: Callable[[], Any], **named: Any) -> Any:
     """With a result for each group, torch_npu reads the groups' ends on the host."""
@@ -162,7 +157,7 @@ def _count_rows(
         (used,) = counts.nonzero(as_tuple=True)
         pairs = torch.stack([first + used, counts[used]], dim=1)
         counts = torch.cat([pairs, pairs.new_zeros([expert_num - len(used), 2])])
-    guess(results[2], counts if kind else counts.cumsum(0))
+    native.module.guess_if_absent(results[2], counts if kind else counts.cumsum(0))
     return results
 
 

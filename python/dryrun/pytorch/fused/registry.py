@@ -46,7 +46,8 @@ def composed(*names: str) -> Callable[[_Function], _Function]:
 def around(*names: str) -> Callable[[_Function], _Function]:
     """The decorated function does what torch_npu does on the host, before and after the kernel.
 
-    It gets a function that launches the kernel, and then all arguments by name.
+    It gets a function that launches the kernel, and then all arguments by name. While
+    torch.compile traces, the tensors are on the meta device.
     """
     return _adding(_AROUND, names)
 
