@@ -5,12 +5,15 @@
 
 #include "bindings/torch/ascend/derivatives.h"
 #include "bindings/torch/ascend/format_cast.h"
+#include "bindings/torch/compute_module.h"
 #include "bindings/torch/distributed/process_group.h"
 #include "bindings/torch/host/model_weights.h"
 #include "bindings/torch/host/offloaded_state.h"
 #include "bindings/torch/install.h"
 #include "bindings/torch/runtime/generator.h"
 #include "bindings/torch/runtime/memory_stats.h"
+#include "bindings/torch/values/capture.h"
+#include "bindings/torch/values/compute_mode.h"
 #include "bindings/torch/values/contents.h"
 
 namespace dryrun::pytorch {
@@ -48,7 +51,7 @@ ScopeId Tag(py::handle object, Category category, ScopeId scope) {
   return buffer->allocation->site.scope;
 }
 
-// From its first run on, a model computes with no weights, however small.
+// From its first run on, a model has no weights, however small, unless values are being computed.
 void TagModule(py::handle module, uint32_t scope) {
   const py::dict attributes = module.attr("__dict__");
   for (const auto& [kind, is_weight] :
@@ -56,7 +59,7 @@ void TagModule(py::handle module, uint32_t scope) {
     if (!attributes.contains(kind) || !py::isinstance<py::dict>(attributes[kind])) continue;
     for (const auto& [name, object] : py::dict(attributes[kind])) {
       Tag(object, Category::kParameter, ScopeId{scope});
-      if (!is_weight || !THPVariable_Check(object.ptr())) continue;
+      if (!is_weight || Computing() || !THPVariable_Check(object.ptr())) continue;
       const at::Tensor& weight = THPVariable_Unpack(object.ptr());
       if (BufferOf(weight) != nullptr && weight.is_floating_point() && weight.numel() > 1)
         Forget(weight);
@@ -107,7 +110,7 @@ PYBIND11_MODULE(_device, module) {
   module.attr("most_devices") = Simulator::kMaxDevices;
   module.def("reset_thread", [] {
     ResetThread();
-    CapturedWrites::End();
+    Capture::End();
   });
   module.def("set_release_traits", [](bool keeps_blas_workspace, bool reads_common_variable,
                                       std::vector<std::string> unknown_keys) {
@@ -145,7 +148,7 @@ PYBIND11_MODULE(_device, module) {
   module.def("restart_weight_count", RestartWeightCount);
   module.def("initialises_lazily", InitialisesLazily);
   module.def("fill_with_weights", FillWithWeights);
-  module.def("forget", Forget);
+  module.def("forget", Forget, py::call_guard<py::gil_scoped_release>());
   // Neither counts as a host read or a launch.
   module.def("known_values", [](const at::Tensor& tensor) {
     const ContentsLock lock;
@@ -154,7 +157,7 @@ PYBIND11_MODULE(_device, module) {
   });
   module.def("guess_if_absent", [](const at::Tensor& tensor, const at::Tensor& values) {
     const ContentsLock lock;
-    if (KnowledgeOf(tensor) == Knowledge::kAbsent && IsSmall(tensor) && !CapturedWrites::Current())
+    if (KnowledgeOf(tensor) == Knowledge::kAbsent && IsSmall(tensor) && !Capture::Current())
       Store(tensor, values, Knowledge::kGuessed);
   });
   module.def("storage_has_values", HasValues);
@@ -164,10 +167,14 @@ PYBIND11_MODULE(_device, module) {
   module.def("stop_offloading", StopOffloading);
   module.def("offload", Offload);
 
-  py::class_<CapturedWrites>(module, "CapturedWrites").def("forget", &CapturedWrites::ForgetAll);
-  module.def("begin_captured_writes", CapturedWrites::Begin);
-  module.def("end_captured_writes", CapturedWrites::End);
+  py::class_<Capture>(module, "Capture")
+      .def("replay", &Capture::Replay, py::call_guard<py::gil_scoped_release>())
+      .def("give_up_values", &Capture::GiveUpValues);
+  module.def("begin_capture", Capture::Begin);
+  module.def("end_capture", Capture::End);
+  module.def("current_capture", Capture::Current, py::return_value_policy::reference);
 
+  BindComputing(module);
   BindMemoryStats(module);
   BindProcessGroup(module);
 

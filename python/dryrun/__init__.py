@@ -91,8 +91,8 @@ def simulate(
     """A dry run on a fresh card for the length of a `with` block. Then read `run.report`.
 
     The options are those of `dryrun run`: oom, budget, margin, steps, strict, max_compilations,
-    transfer, stack, unsupported, fail_on_findings, allow_uploads, and overlays and allow_writes,
-    which are lists of paths.
+    transfer, stack, unsupported, fail_on_findings, compute, compute_limit, allow_uploads, and
+    overlays and allow_writes, which are lists of paths.
     """
     from dryrun import session
 

@@ -7,7 +7,6 @@ test has a run of its own.
 import contextlib
 import dataclasses
 import os
-import traceback
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,9 @@ from dryrun import _core, files, patching, session
 from dryrun.errors import SetupError
 
 _LIMITS = ("budget", "max_compilations", "strict")
+_CARD_OPTIONS = ("device", "compute")
+# The notes that say why a run that computes has guessed all the same.
+_UNCOMPUTED = ("compute_limit", "no_reference", "uncomputed")
 _GUESSES = "dryrun_guesses"
 _OUTPUT_OPTIONS = ("xmlpath", "log_file", "htmlpath", "report_log")
 
@@ -93,7 +95,11 @@ class CardPlugin:
     def __init__(self, config: pytest.Config, flags: Any) -> None:
         # Tests expect the card's own error.
         self._options = session.Options(
-            device=flags.dryrun_device, stack=flags.dryrun_stack, oom="raise"
+            device=flags.dryrun_device,
+            stack=flags.dryrun_stack,
+            oom="raise",
+            compute=flags.dryrun_compute,
+            compute_limit=flags.dryrun_compute_limit,
         ).with_whole_paths()
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
@@ -117,12 +123,15 @@ class CardPlugin:
             files.exempt(_expanded(path))
 
     def pytest_report_header(self) -> str:
-        return f"dryrun: on a virtual {self._shared.profile.name}; nothing is really computed"
+        values = (
+            "the CPU computes its values" if self._options.compute else "nothing is really computed"
+        )
+        return f"dryrun: on a virtual {self._shared.profile.name}; {values}"
 
     @pytest.fixture(autouse=True)
     def _clean_card(self, request: pytest.FixtureRequest) -> Iterator[Card]:
-        device = _settings(request.node).get("device", self._options.device)
-        with session.simulate(dataclasses.replace(self._options, device=device)) as run:
+        own = {key: value for key, value in _settings(request.node).items() if key in _CARD_OPTIONS}
+        with session.simulate(dataclasses.replace(self._options, **own)) as run:
             request.node.stash[_CARD] = Card(run)
             yield request.node.stash[_CARD]
         del request.node.stash[_CARD]
@@ -153,15 +162,18 @@ class CardPlugin:
         report = yield
         if call.when != "call" or report.skipped or _CARD not in item.stash:
             return report
-        guesses = _guesses(item.stash[_CARD].report)
+        card_report = item.stash[_CARD].report
+        guesses = _guesses(card_report)
         for name in getattr(item, "fixturenames", ()):
             guesses += self._fixture_guesses.get(name, [])
         if not guesses:
             return report
         lines = [f"{read.location}: {read.operation} gave {read.value}" for read in guesses]
+        lines[:0] = [note.text for note in card_report.typed_notes if note.code in _UNCOMPUTED]
         report.sections.append(("dryrun guessed these values", "\n".join(lines)))
-        excused = not _settings(item).get("strict") and _failed_on_a_guess(call, guesses)
-        if report.passed or excused:
+        # A value can travel far from the line that read it, so any assertion may rest on it.
+        asserted = call.excinfo is not None and call.excinfo.errisinstance(AssertionError)
+        if report.passed or (asserted and not _settings(item).get("strict")):
             report.outcome = "skipped"
             reason = f"GUESSED: {lines[0]}"
             report.longrepr = (str(item.path), (item.location[1] or 0) + 1, reason)
@@ -176,9 +188,14 @@ class CardPlugin:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if guessed := terminalreporter.stats.get("guessed"):
-            terminalreporter.section("tests that read guessed values, and need a real card")
+            terminalreporter.section("tests that read guessed values, and so prove nothing")
             for report in guessed:
                 terminalreporter.line(f"{report.nodeid} {getattr(report, _GUESSES)}")
+            if not self._options.compute:
+                terminalreporter.line(
+                    "dryrun: --dryrun-compute, or the marker dryrun(compute=True), gives them real "
+                    "values, so that they pass or fail"
+                )
         if held := self._shared.simulator.progress()[2]:
             terminalreporter.line(
                 f"dryrun: imports and shared fixtures reserved {_core.format_bytes(held)}, "
@@ -190,24 +207,11 @@ def _settings(item: pytest.Item) -> dict[str, Any]:
     """The closest marker wins, setting by setting."""
     settings: dict[str, Any] = {}
     for marker in item.iter_markers("dryrun"):
-        if marker.args or set(marker.kwargs) - {*_LIMITS, "device"}:
+        if marker.args or set(marker.kwargs) - {*_LIMITS, *_CARD_OPTIONS}:
             pytest.fail(
-                "the dryrun marker takes only budget=, max_compilations=, strict= and device=",
+                "the dryrun marker takes only budget=, max_compilations=, strict=, device= and "
+                "compute=",
                 pytrace=False,
             )
         settings = {**marker.kwargs, **settings}
     return settings
-
-
-def _failed_on_a_guess(call: pytest.CallInfo[None], guesses: list[Any]) -> bool:
-    """Only if the failing statement itself read one: any other assertion may be about a shape."""
-    if call.excinfo is None or not call.excinfo.errisinstance(AssertionError):
-        return False
-    places = (read.location.rpartition(":") for read in guesses)
-    read_at = {(file, line) for file, _, line in places}
-    return any(
-        (frame.filename, str(line)) in read_at
-        for frame in traceback.extract_tb(call.excinfo.tb)
-        if frame.lineno
-        for line in range(frame.lineno, (getattr(frame, "end_lineno", 0) or frame.lineno) + 1)
-    )

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from dryrun import _core, messages
 from dryrun.cluster.membership import Membership
 from dryrun.errors import RunAborted, SetupError, StepLimitReached
+from dryrun.reports import notebook
 
 VISIBLE_CARDS = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
 
@@ -46,6 +47,9 @@ class Options:
     overlays: Sequence[str | os.PathLike[str]] = ()
     unsupported: str = "raise"
     fail_on_findings: bool = False
+    compute: bool = False
+    # The host memory that each process may take for values. None is a share of half the host's.
+    compute_limit: int | str | None = None
 
     def with_whole_paths(self) -> "Options":
         """For a process that may work in another folder."""
@@ -62,6 +66,8 @@ class Run:
         for name, choice in (("oom", options.oom), ("unsupported", options.unsupported)):
             if choice not in ("report", "raise"):
                 raise ValueError(f"{name} must be 'report' or 'raise', not {choice!r}")
+        if (limit := size_of(options.compute_limit)) is not None and limit <= 0:
+            raise ValueError(f"the compute limit must be above zero, not {options.compute_limit}")
         self.options = options
         self.simulator = _core.Simulator(
             options.device,
@@ -79,6 +85,8 @@ class Run:
             report_refusals=options.unsupported == "report",
             fail_on_findings=options.fail_on_findings,
         )
+        if notebook.is_in_notebook():
+            self.simulator.keep_history()
         self.profile = messages.Profile.FromString(self.simulator.profile())
         if options.transfer and self.profile.device_type != "npu":
             raise ValueError(f"--transfer moves a script to an NPU, and {options.device} is none")
@@ -109,6 +117,13 @@ class Run:
     def report(self) -> Any:
         return messages.Report.FromString(self._final_report or self._make_report(None))
 
+    @property
+    def compute_limit(self) -> int:
+        """The bytes of the host that real values may take in this process. Zero without any."""
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        share = memory // 2 // len(self.cluster.peers.simulated)
+        return (size_of(self.options.compute_limit) or share) if self.options.compute else 0
+
     @functools.cached_property
     def scratch(self) -> Path:
         """A folder that goes away with the run."""
@@ -120,12 +135,24 @@ class Run:
         _runs.append(self)
         self.cleanup.callback(_runs.remove, self)
         if self._job_folder is None:
-            self.cleanup.callback(_core.detach, _core.attach(self.simulator))
+            outer = around(self)
+            self.cleanup.callback(_core.detach, outer.simulator if outer else None)
+            self.announce()
             self.cleanup.callback(shutil.rmtree, self.scratch, ignore_errors=True)
         else:
             # Makes it current in silence. Most Python processes of a job never load a framework.
             _core.detach(self.simulator)
         return len(_runs) == 1
+
+    def announce(self) -> None:
+        """Makes its simulator the current one, and says so."""
+        if not self.options.compute:
+            _core.attach(self.simulator)
+            return
+        _core.detach(self.simulator)
+        line = f"dryrun: simulating a virtual {self.profile.name}; the CPU computes its values\n"
+        with contextlib.suppress(OSError):
+            os.write(2, line.encode())
 
     def finish(self, error: BaseException | None = None) -> bytes:
         """Ends the run and returns its serialised report."""
@@ -212,6 +239,16 @@ def blocks_uploads(run: Run) -> bool:
 
 def active() -> Run | None:
     return _runs[-1] if _runs else None
+
+
+def around(run: Run) -> Run | None:
+    """The run that `run` is inside."""
+    return next(reversed(_runs[: _runs.index(run)]), None)
+
+
+def is_computing() -> bool:
+    """Whether the run in force wants real values."""
+    return bool(_runs) and _runs[-1].options.compute
 
 
 def outermost() -> Run:

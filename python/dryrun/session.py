@@ -19,6 +19,8 @@ from dryrun.runs import Options, active, current
 __all__ = ["Options", "Run", "active", "current", "run_until_exit", "simulate", "start"]
 
 DEVICE_VARIABLE = "DRYRUN_DEVICE"
+# Carries --compute to child processes: the limit on their values, as a size.
+_COMPUTE_VARIABLE = "DRYRUN_COMPUTE_LIMIT"
 # Set for child processes, which stay quiet unless they use a card themselves.
 _PARENT_VARIABLE = "DRYRUN_PARENT"
 
@@ -65,6 +67,7 @@ def _set_variables(run: runs.Run) -> None:
             run.set_variable(name, value)
     run.set_variable(LEVEL_VARIABLE, str(run.options.level))
     run.set_variable(DEVICE_VARIABLE, run.options.with_whole_paths().device)
+    run.set_variable(_COMPUTE_VARIABLE, str(run.compute_limit or ""))
     run.set_variable(_PARENT_VARIABLE, str(os.getpid()))
 
 
@@ -89,7 +92,9 @@ def run_until_exit(level: int) -> None:
     if active():
         return
     is_child = _PARENT_VARIABLE in os.environ
-    run = Run(Options(device=os.environ.get(DEVICE_VARIABLE) or Options.device, level=level))
+    device = os.environ.get(DEVICE_VARIABLE) or Options.device
+    limit = os.environ.get(_COMPUTE_VARIABLE) or None
+    run = Run(Options(device=device, level=level, compute=bool(limit), compute_limit=limit))
     start(run)
 
     def report() -> None:

@@ -14,6 +14,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("dryrun")
     group.addoption("--dryrun", action="store_true", help="Run each test on a clean virtual card.")
     group.addoption(
+        "--dryrun-compute",
+        action="store_true",
+        help="As --dryrun, and the CPU computes real values for every tensor.",
+    )
+    group.addoption(
+        "--dryrun-compute-limit",
+        metavar="SIZE",
+        help="Host memory for those values. Default: half the host's.",
+    )
+    group.addoption(
         "--dryrun-device",
         default="910b3",
         metavar="NAME|FILE",
@@ -36,15 +46,19 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "dryrun(budget=SIZE, max_compilations=N, strict=True, device=NAME): "
-        "limits that the test must keep under --dryrun",
+        "dryrun(budget=SIZE, max_compilations=N, strict=True, device=NAME, compute=True): "
+        "the test's limits and card under --dryrun, and whether it gets real values",
     )
     # The hook above is over by the time a conftest.py names this plugin in pytest_plugins.
     _start(config, config.option)
 
 
+def _is_wanted(options: Any) -> bool:
+    return bool(options.dryrun or options.dryrun_compute)
+
+
 def _start(config: pytest.Config, options: Any) -> None:
-    if options.dryrun and not config.pluginmanager.has_plugin("dryrun-card"):
+    if _is_wanted(options) and not config.pluginmanager.has_plugin("dryrun-card"):
         from dryrun.pytest_plugin import CardPlugin
 
         config.pluginmanager.register(CardPlugin(config, options), "dryrun-card")
@@ -53,6 +67,6 @@ def _start(config: pytest.Config, options: Any) -> None:
 @pytest.fixture
 def dry_run(request: pytest.FixtureRequest) -> Any:
     """The test's virtual card, with its `report` and `check`. Skips the test without --dryrun."""
-    if not request.config.option.dryrun:
+    if not _is_wanted(request.config.option):
         pytest.skip("needs --dryrun")
     return request.getfixturevalue("_clean_card")

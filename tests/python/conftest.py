@@ -19,6 +19,14 @@ def card(tmp_path, monkeypatch):
         yield run
 
 
+@pytest.fixture
+def computing(tmp_path, monkeypatch):
+    """As `card`, with real values."""
+    monkeypatch.chdir(tmp_path)
+    with dryrun.simulate("910b3", compute=True) as run:
+        yield run
+
+
 @pytest.fixture(scope="session")
 def root():
     return ROOT

@@ -66,9 +66,25 @@ def test_fail_strictly():
 def test_fail_misspelt():
     pass
 
-def test_fail_on_a_shape_after_a_guess():
+def test_fail_of_an_error_after_a_guess():
     big().sum().item()
-    assert big().shape == (1,)
+    big().view(3)
+
+def layer_error():
+    layer, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
+    return layer(x) - layer.npu()(x.npu()).cpu()
+
+@pytest.mark.dryrun(compute=True)
+def test_pass_when_computed():
+    assert layer_error().abs().max() < 1e-5
+
+@pytest.mark.dryrun(compute=True)
+def test_fail_when_computed():
+    assert (layer_error() + 1000).abs().max() < 1e-5
+
+def test_guess_in_an_earlier_statement():
+    error = layer_error()
+    assert error.abs().max() < 1e-5
 
 def test_guess_that_holds():
     assert big().sum().isfinite()
@@ -103,13 +119,14 @@ def test_each_test_gets_the_outcome_in_its_name(shell):
     assert found == {name: name.split("_")[1] for name in found}, result.stdout
     assert len(found) == SUITE.count("def test_")
     assert result.status == 1
-    assert "5 guessed" in result.stdout.splitlines()[-1]
+    assert "6 guessed" in result.stdout.splitlines()[-1]
     for message in (
         "peak reserved memory is 66.00 MiB, and the budget is 65.00 MiB",
         "peak reserved memory is 66.00 MiB, and the budget is 1024.00 KiB",
         "2 compilations, and the limit is 1",
         "the dryrun marker takes only",
         "shared fixtures reserved 1.0",
+        "--dryrun-compute, or the marker",
     ):
         assert message in result.stdout
 

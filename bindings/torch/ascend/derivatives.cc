@@ -29,7 +29,11 @@ Wiring Wire(const c10::OperatorHandle& forward, const Derivative& derivative) {
   Wiring wiring{forward, FindOperator(derivative.backward_operator)};
   bool has_gradient = !derivative.output_gradients.empty();
   for (const c10::Argument& argument : wiring.backward.schema().arguments()) {
-    const std::optional<int> same_name = forward.schema().argumentIndexWithName(argument.name());
+    // Attention's gradient calls the scale scale_value.
+    std::optional<int> same_name = forward.schema().argumentIndexWithName(argument.name());
+    if (!same_name && argument.name() == "scale_value") {
+      same_name = forward.schema().argumentIndexWithName("scale");
+    }
     const auto place_in = [&argument](const std::vector<std::string>& names) {
       const auto found = std::ranges::find(names, argument.name());
       return found == names.end() ? -1 : static_cast<int>(found - names.begin());

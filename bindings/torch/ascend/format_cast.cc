@@ -23,7 +23,8 @@ at::Tensor FormatCast(const at::Tensor& tensor, int64_t format_id) {
   Buffer* buffer = BufferOf(tensor);
   if (buffer == nullptr || format == FormatOf(tensor)) return tensor;
   Layout layout = Layout::Like(tensor);
-  layout.SetFormat(format);
+  // A tensor of any rank may be called NHWC.
+  if (format != Format::kNHWC || IsInternal(FormatOf(tensor))) layout.SetFormat(format);
   if (!IsInternal(format) && !IsInternal(FormatOf(tensor))) {
     buffer->format = format;
     return tensor;

@@ -86,7 +86,7 @@ class VirtualWork final : public c10d::Work {
     part.exchange.inputs.clear();
     if (part.ticket == nullptr) return Receive(part);
     // A program that never waits must not find stale values.
-    for (const at::Tensor& output : part.exchange.outputs) Forget(output);
+    std::ranges::for_each(part.exchange.outputs, BeginAwaiting);
   }
 
   bool wait(std::chrono::milliseconds /*timeout*/) override {

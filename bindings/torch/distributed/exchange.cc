@@ -4,6 +4,8 @@
 
 #include <numeric>
 
+#include "bindings/torch/values/capture.h"
+#include "bindings/torch/values/compute_mode.h"
 #include "bindings/torch/values/contents.h"
 #include "simulator/ranks.h"
 
@@ -25,6 +27,7 @@ bool AreKept(const std::vector<at::Tensor>& tensors) {
   if (tensors.empty()) return false;
   const at::Tensor& first = tensors.front();
   if (HoldsPickles(first.scalar_type())) return true;
+  if (Computing()) return std::ranges::all_of(tensors, IsSmall);
   if (first.is_floating_point() && OnCard(first) && Elements(tensors) > kLargestKnownFloats) {
     return false;
   }
@@ -79,7 +82,12 @@ class Combiner {
   }
 
   void NoteStandIn() {
-    if (!ranks_agree) knowledge_ = std::max(knowledge_, Knowledge::kGuessed);
+    if (ranks_agree) return;
+    knowledge_ = std::max(knowledge_, Knowledge::kGuessed);
+    if (Computing()) {
+      ReportUncomputed("uncomputed", "a collective lacks ranks that do not run",
+                       "Name them all with --ranks.");
+    }
   }
 
   // A rank that is not simulated sends back what it is sent. So split sizes add up, match the data
@@ -186,7 +194,7 @@ class Combiner {
 
 Contribution Contribute(const Exchange& exchange) {
   const ContentsLock lock;
-  if (!AreKept(exchange.inputs) || CapturedWrites::Current() != nullptr) return {};
+  if (!AreKept(exchange.inputs) || Capture::Current() != nullptr) return {};
   // Weights and activations stay absent, however small. A loss or a norm gets its guess here.
   const auto is_uncomputed = [](const at::Tensor& input) {
     return KnowledgeOf(input) == Knowledge::kAbsent && input.is_floating_point() &&
@@ -210,6 +218,7 @@ bool NeedsTrueValues(const Exchange& exchange) {
 void Deliver(const Exchange& exchange, const Contributions& received, const Membership& group) {
   if (exchange.outputs.empty()) return;
   const ContentsLock lock;
+  std::ranges::for_each(exchange.outputs, EndAwaiting);
   Combiner combiner(exchange, received, group);
   const at::Tensor result = AreKept(exchange.outputs) ? combiner.Combine() : at::Tensor();
   const bool known = result.defined() && result.numel() == Elements(exchange.outputs);
@@ -223,7 +232,7 @@ void Deliver(const Exchange& exchange, const Contributions& received, const Memb
   const auto is_part = [shared](const at::Tensor& output) { return BufferOf(output) == shared; };
   if (known && shared != nullptr && std::ranges::all_of(exchange.outputs, is_part) &&
       result.numel() == StorageElements(exchange.outputs[0])) {
-    shared->contents = {.blank = true};
+    shared->contents = {.blank = true, .host = shared->contents.host};
   }
   int64_t start = 0;
   for (const at::Tensor& output : exchange.outputs) {

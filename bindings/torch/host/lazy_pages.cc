@@ -19,6 +19,8 @@ namespace {
 constexpr size_t kSmallestRegion = kMiB;
 const size_t page_size = sysconf(_SC_PAGESIZE);
 
+thread_local int ordinary_memory_guards = 0;
+
 struct Tables {
   std::mutex mutex;
   absl::node_hash_map<const void*, HostRegion> regions;
@@ -57,7 +59,7 @@ class HostAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     void* data = nullptr;
-    if (bytes < kSmallestRegion) {
+    if (bytes < kSmallestRegion || ordinary_memory_guards > 0) {
       data = c10::alloc_cpu(bytes);
     } else {
       data = Map(nullptr, bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1);
@@ -164,6 +166,9 @@ std::vector<std::pair<size_t, size_t>> HostRegion::WrittenRanges() const {
   }
   return ranges;
 }
+
+OrdinaryHostMemory::OrdinaryHostMemory() { ++ordinary_memory_guards; }
+OrdinaryHostMemory::~OrdinaryHostMemory() { --ordinary_memory_guards; }
 
 void InstallHostAllocator() {
   c10::SetCPUAllocator(new HostAllocator, /*priority=*/1);

@@ -59,6 +59,17 @@ struct HostRegion {
   std::shared_ptr<const Pattern> pattern;
   // Set while it counts as offloaded state. See offloaded_state.h.
   std::shared_ptr<void> offloaded;
+  // Set while it holds real weights that count against the limit of --compute.
+  std::shared_ptr<void> counted;
+};
+
+// While one lives, this thread's storages get no HostRegion, whose fresh pages are slow to touch.
+class OrdinaryHostMemory {
+ public:
+  OrdinaryHostMemory();
+  OrdinaryHostMemory(const OrdinaryHostMemory&) = delete;
+  OrdinaryHostMemory& operator=(const OrdinaryHostMemory&) = delete;
+  ~OrdinaryHostMemory();
 };
 
 // Gives large host storages a HostRegion from now on.

@@ -8,6 +8,7 @@
 #include "bindings/torch/host/offloaded_state.h"
 #include "bindings/torch/install.h"
 #include "bindings/torch/operators/operator.h"
+#include "bindings/torch/values/compute_mode.h"
 #include "bindings/torch/values/contents.h"
 
 namespace dryrun::pytorch {
@@ -129,9 +130,14 @@ void Intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stac
 
 void MarkHostWeights(const at::Tensor& tensor) {
   HostRegion* region = HostRegion::Behind(tensor);
-  if (region == nullptr || region->holds_weights) return;
-  region->holds_weights =
-      (weight_bytes += static_cast<int64_t>(region->bytes)) > kReallyInitialisedBytes;
+  if (region == nullptr || region->holds_weights || region->counted != nullptr) return;
+  const auto bytes = static_cast<Bytes>(region->bytes);
+  if (HasRoomForValues(bytes)) {
+    HeldValueBytes() += bytes;
+    region->counted = {region, [bytes](void*) { HeldValueBytes() -= bytes; }};
+  } else {
+    region->holds_weights = Computing() || (weight_bytes += bytes) > kReallyInitialisedBytes;
+  }
 }
 
 void RestartWeightCount() { weight_bytes = 0; }
@@ -175,7 +181,12 @@ void FillWithWeights(const at::Tensor& tensor) {
 }
 
 bool HasValues(const c10::Storage& storage) {
-  if (!storage.device().is_cpu()) return storage.nbytes() < kMiB;
+  if (!storage.device().is_cpu()) {
+    const Buffer* buffer = Computing() ? BufferOf(storage.data_ptr()) : nullptr;
+    const auto bytes = static_cast<Bytes>(storage.nbytes());
+    return bytes < kMiB || (buffer != nullptr && buffer->contents.knowledge == Knowledge::kExact &&
+                            (buffer->contents.host || HasRoomForValues(bytes)));
+  }
   const HostRegion* region = HostRegion::Behind(storage);
   if (region == nullptr || region->pattern == nullptr) return true;
   const auto written = region->WrittenRanges();

@@ -6,8 +6,10 @@
 #include "bindings/torch/install.h"
 #include "bindings/torch/operators/operation.h"
 #include "bindings/torch/operators/recipe.h"
+#include "bindings/torch/values/capture.h"
 #include "bindings/torch/values/host_reads.h"
 #include "bindings/torch/values/propagation.h"
+#include "simulator/session.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -83,6 +85,14 @@ Context LaunchContext(c10::DeviceIndex device) {
   return context;
 }
 
+void NameUncountedTensor(Buffer& buffer) {
+  if (std::exchange(buffer.named_in_session, SessionGeneration()) == SessionGeneration()) return;
+  GetSimulator().AddNote(
+      "uncounted_tensors", Severity::kWarning,
+      c10::str("Tensors made at ", LocationOf(buffer.allocation->site.stack),
+               ", in another dry run, are used in this one, whose figures leave them out."));
+}
+
 c10::IValue MakeResult(const Recipe::Result& result, const Context& context, Call& call) {
   if (result.argument >= 0) return call.arguments[result.argument];
   if (!result.has_tensors) return result.constant;
@@ -118,20 +128,27 @@ void Execute(const Operator& op, torch::jit::Stack& stack) {
     operand.tensor->resize_(layout.sizes).as_strided_(layout.sizes, layout.strides);
     operand.buffer = BufferOf(*operand.tensor);
   }
-  c10::SmallVector<c10::IValue, 3> results;
   for (const Recipe::Result& result : recipe->results) {
-    results.push_back(MakeResult(result, context, call));
+    call.results.push_back(MakeResult(result, context, call));
   }
+  const Simulator* simulator = &GetSimulator();
   for (const Operand& operand : call.operands) {
+    if (operand.buffer != nullptr && operand.buffer->simulator.get() != simulator) {
+      NameUncountedTensor(*operand.buffer);
+    }
     if (operand.written) call.outputs.push_back(*operand.tensor);
   }
   const Bytes aside = recipe->kernel->side_stream_bytes;
   const at::Tensor scratch =
       aside > 0 ? NewSideStreamTensor({{aside}, {1}, c10::kByte, aside}, context) : at::Tensor();
   Check(GetSimulator().Launch(recipe->kernel, context));
-  SetOutputValues(call);
+  if (Capture* capture = Capture::Current()) {
+    capture->Add(call, recipe->kernel);
+  } else {
+    SetOutputValues(call);
+  }
   torch::jit::drop(stack, count);
-  for (c10::IValue& result : results) stack.push_back(std::move(result));
+  for (c10::IValue& result : call.results) stack.push_back(std::move(result));
 }
 
 void CheckAndCompose(const Operator& op, torch::jit::Stack& stack) {

@@ -52,6 +52,8 @@ struct Call {
   c10::SmallVector<Operand, 8> operands;
   // The tensors that the call writes: new ones, and then the arguments.
   c10::SmallVector<at::Tensor, 3> outputs;
+  // What it returns.
+  c10::SmallVector<c10::IValue, 3> results;
 };
 
 // Replaces the arguments at the top of `stack` with the results.

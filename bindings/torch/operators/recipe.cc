@@ -2,6 +2,7 @@
 #include "bindings/torch/operators/recipe.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
 #include <c10/util/strides.h>
 
 #include <map>
@@ -216,6 +217,9 @@ Recipe MakeRecipe(const Call& call) {
   }
   Recipe recipe{.device = CommonDevice(call)};
   CheckMatchingDtypes(call);
+  for (const Operand& operand : call.operands) {
+    if (operand.written && call.op.name == "cat") at::assert_no_internal_overlap(*operand.tensor);
+  }
   Stack arguments;
   std::vector<at::Tensor> meta_operands;
   for (const c10::IValue& argument : call.arguments) {

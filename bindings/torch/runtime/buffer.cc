@@ -5,6 +5,7 @@
 
 #include "bindings/torch/compat.h"
 #include "bindings/torch/install.h"
+#include "bindings/torch/values/compute_mode.h"
 #include "bindings/torch/values/contents.h"
 
 namespace dryrun::pytorch {
@@ -111,9 +112,12 @@ c10::DataPtr AllocateData(Bytes bytes, const Context& context) {
   if (bytes == 0) return {nullptr, device};
   const absl::StatusOr<Allocation*> allocation = GetSimulator().Allocate(bytes, context);
   Check(allocation.status());
+  auto* buffer = new Buffer{SimulatorIfAny(), *allocation};
+  if (Computing()) {
+    buffer->contents = {.knowledge = Knowledge::kExact, .blank = true, .uniform{{0, c10::kByte}}};
+  }
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is never dereferenced.
-  return {reinterpret_cast<void*>((*allocation)->address),
-          new Buffer{SimulatorIfAny(), *allocation}, DeleteBuffer, device};
+  return {reinterpret_cast<void*>((*allocation)->address), buffer, DeleteBuffer, device};
 }
 
 void RecordStream(const c10::DataPtr& data, StreamId stream) {
@@ -176,7 +180,8 @@ void ResizeStorage(const c10::Storage& storage, size_t bytes) {
     const Contents& known = before->contents;
     if (!known.host) {
       after->contents = known;
-    } else if (bytes <= kLargestKnownIndices || HoldsPickles(c10::kByte)) {
+    } else if (bytes <= kLargestKnownIndices || HoldsPickles(c10::kByte) ||
+               HasRoomForValues(static_cast<Bytes>(bytes))) {
       c10::Storage host(c10::Storage::use_byte_size_t(), bytes, known.host.allocator());
       std::memcpy(host.mutable_data(), known.host.data(), std::min(bytes, known.host.nbytes()));
       after->contents = {.knowledge = known.knowledge, .host = std::move(host)};

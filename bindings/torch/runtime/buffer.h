@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "bindings/torch/runtime/backend.h"
 #include "tensor/values.h"
@@ -17,7 +18,8 @@ struct Contents {
 
   // Of the whole storage. Unless absent, either `host` or `uniform` is set.
   Knowledge knowledge = Knowledge::kAbsent;
-  // Nothing has been written yet, so a partial write leaves nothing unknown that matters.
+  // Nothing has been written yet, so a partial write leaves nothing unknown that matters. While
+  // values are being computed, such a storage is exact, and all zeros.
   bool blank = false;
   c10::Storage host;
   std::optional<Uniform> uniform;
@@ -29,6 +31,12 @@ struct Buffer {
   // Set by a cast, or by a kernel that prefers an internal format.
   std::optional<Format> format;
   Contents contents{.blank = true};
+  // A captured graph computes on `contents.host` itself.
+  bool keeps_host_copy = false;
+  // The ranges of bytes that collectives have yet to deliver.
+  std::vector<std::pair<Bytes, Bytes>> awaited;
+  // The last session, other than its own, that was told of its use there.
+  uint64_t named_in_session = 0;
 };
 
 // Null for a host tensor and for empty storage.

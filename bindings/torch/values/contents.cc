@@ -2,41 +2,72 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "bindings/torch/values/capture.h"
+#include "bindings/torch/values/compute_mode.h"
+
 namespace dryrun::pytorch {
 namespace {
 
 // Many mid-sized integer tensors, such as packed weights, must not fill the host.
 constexpr int64_t kHostCopyBudget = 512 * kMiB;
 constexpr int64_t kAlwaysKeptBytes = 256 * kKiB;
-std::atomic<int64_t> host_copy_bytes = 0;
 
 thread_local bool moving_objects = false;
-thread_local std::optional<CapturedWrites> captured_writes;
 
+// Counts a host copy for as long as it lives. `owner` keeps its memory.
+template <typename Owner>
+c10::DataPtr Counted(void* data, Owner owner, size_t bytes) {
+  using HostCopy = std::pair<Owner, Bytes>;
+  HeldValueBytes() += static_cast<Bytes>(bytes);
+  const auto release = [](void* context) {
+    const std::unique_ptr<HostCopy> copy(static_cast<HostCopy*>(context));
+    HeldValueBytes() -= copy->second;
+  };
+  return {data, new HostCopy(std::move(owner), bytes), release, c10::Device(c10::kCPU)};
+}
+
+// Gives zeros, and leaves the pages of a large copy untouched until they are used.
 class CountingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    auto* copy = new HostCopy{std::vector<std::max_align_t>(bytes / sizeof(std::max_align_t) + 1)};
-    host_copy_bytes += Size(*copy);
-    return {copy->data.data(), copy, Release, c10::Device(c10::kCPU)};
+    // As for any host tensor: a kernel's rounding can depend on it.
+    constexpr size_t kAlignment = 64;
+    size_t room = bytes + kAlignment;
+    std::unique_ptr<void, void (*)(void*)> memory(std::calloc(room, 1), std::free);
+    TORCH_CHECK(memory != nullptr, "can't allocate ", bytes, " bytes on the host for values");
+    void* data = memory.get();
+    std::align(kAlignment, bytes, data, room);
+    return Counted(data, std::move(memory), bytes);
   }
   void copy_data(void* to, const void* from, size_t count) const override {
     default_copy_data(to, from, count);
   }
-
- private:
-  struct HostCopy {
-    std::vector<std::max_align_t> data;
-  };
-
-  static int64_t Size(const HostCopy& copy) {
-    return static_cast<int64_t>(copy.data.size() * sizeof(std::max_align_t));
-  }
-  static void Release(void* context) {
-    const std::unique_ptr<HostCopy> copy(static_cast<HostCopy*>(context));
-    host_copy_bytes -= Size(*copy);
-  }
 };
+
+c10::Allocator* HostCopyAllocator() {
+  static auto* const allocator = new CountingAllocator;
+  return allocator;
+}
+
+// The bytes of its storage from a tensor's first element to its last.
+std::pair<Bytes, Bytes> ExtentOf(const at::Tensor& tensor) {
+  return {tensor.storage_offset() * tensor.element_size(),
+          at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                           tensor.storage_offset())};
+}
+
+bool IsAwaited(const Buffer& buffer, const at::Tensor& tensor) {
+  const ContentsLock lock;
+  const std::pair<Bytes, Bytes> own = ExtentOf(tensor);
+  return std::ranges::any_of(buffer.awaited, [&own](const std::pair<Bytes, Bytes>& other) {
+    return other.first < own.second && own.first < other.second;
+  });
+}
+
+// A replay repeats only the operators, and not what else is written during their capture.
+void NoteWriteOutsideOperators() {
+  if (Capture* capture = Capture::Current()) capture->GiveUpValues();
+}
 
 int64_t LargestKnown(c10::ScalarType dtype) {
   if (dtype == c10::kBool) return kLargestKnownMask;
@@ -58,8 +89,7 @@ at::Tensor ViewOf(const c10::Storage& storage, c10::ScalarType dtype) {
 
 // Zeroed.
 c10::Storage NewHostCopy(const at::Tensor& tensor) {
-  static auto* const allocator = new CountingAllocator;
-  return {c10::Storage::use_byte_size_t(), tensor.storage().nbytes(), allocator};
+  return {c10::Storage::use_byte_size_t(), tensor.storage().nbytes(), HostCopyAllocator()};
 }
 
 // Types such as packed fp4 have no arithmetic on the host.
@@ -81,7 +111,9 @@ Knowledge KnowledgeOf(const at::Tensor& tensor) {
   if (buffer == nullptr) {
     return OnCard(tensor) && tensor.numel() > 0 ? Knowledge::kAbsent : Knowledge::kExact;
   }
-  return tensor.numel() == 0 ? Knowledge::kExact : buffer->contents.knowledge;
+  if (tensor.numel() == 0) return Knowledge::kExact;
+  const bool awaited = !buffer->awaited.empty() && IsAwaited(*buffer, tensor);
+  return std::max(buffer->contents.knowledge, awaited ? Knowledge::kGuessed : Knowledge::kExact);
 }
 
 std::optional<c10::Scalar> UniformValue(const at::Tensor& tensor) {
@@ -114,9 +146,10 @@ bool IsSmall(const at::Tensor& tensor) {
   if (buffer == nullptr) return !OnCard(tensor) || tensor.numel() == 0;
   if (buffer->contents.host || HoldsPickles(tensor.scalar_type())) return true;
   const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
-  return StorageElements(tensor) <= LargestKnown(tensor.scalar_type()) &&
-         HasHostKernels(tensor.scalar_type()) &&
-         (bytes <= kAlwaysKeptBytes || host_copy_bytes + bytes <= kHostCopyBudget);
+  if (!HasHostKernels(tensor.scalar_type())) return false;
+  return (StorageElements(tensor) <= LargestKnown(tensor.scalar_type()) &&
+          (bytes <= kAlwaysKeptBytes || HeldValueBytes() + bytes <= kHostCopyBudget)) ||
+         HasRoomForValues(bytes);
 }
 
 at::Tensor Filler(c10::IntArrayRef sizes, c10::ScalarType dtype) {
@@ -137,7 +170,9 @@ at::Tensor HostView(const at::Tensor& tensor) {
   if (!contents.host) {
     contents.host = NewHostCopy(tensor);
     if (contents.uniform) {
-      ViewOf(contents.host, contents.uniform->dtype).fill_(contents.uniform->value);
+      if (!contents.blank) {
+        ViewOf(contents.host, contents.uniform->dtype).fill_(contents.uniform->value);
+      }
     } else {
       ViewOf(contents.host, tensor.scalar_type())
           .copy_(Filler({StorageElements(tensor)}, tensor.scalar_type()));
@@ -156,6 +191,7 @@ at::Tensor HostView(const at::Tensor& tensor) {
 void Store(const at::Tensor& tensor, const at::Tensor& values, Knowledge knowledge) {
   Buffer* buffer = BufferOf(tensor);
   if (buffer == nullptr || tensor.numel() == 0) return;
+  NoteWriteOutsideOperators();
   Contents& contents = buffer->contents;
   if (!IsSmall(tensor)) {
     contents = {};
@@ -177,10 +213,11 @@ void StoreUniform(const at::Tensor& tensor, const c10::Scalar& value, Knowledge 
   // Through the dtype, which rounds the value or refuses it.
   const at::Tensor element =
       at::Tensor(at::detail::empty_cpu({}, tensor.scalar_type())).fill_(value);
-  if (CoversStorage(tensor) && !tensor.is_conj() && !tensor.is_neg()) {
+  if (CoversStorage(tensor) && !tensor.is_conj() && !tensor.is_neg() && !buffer->keeps_host_copy) {
     buffer->contents = {.knowledge = knowledge, .uniform{{element.item(), tensor.scalar_type()}}};
   } else if (const auto before = UniformValue(tensor);
              before && before->toComplexDouble() == element.item().toComplexDouble()) {
+    buffer->contents.blank = false;
     buffer->contents.knowledge = std::max(buffer->contents.knowledge, knowledge);
   } else {
     Store(tensor, element, knowledge);
@@ -190,6 +227,7 @@ void StoreUniform(const at::Tensor& tensor, const c10::Scalar& value, Knowledge 
 void Forget(const at::Tensor& tensor) {
   Buffer* buffer = BufferOf(tensor);
   if (buffer == nullptr || tensor.numel() == 0) return;
+  NoteWriteOutsideOperators();
   Contents& contents = buffer->contents;
   if (contents.knowledge == Knowledge::kAbsent) {
     contents.blank = false;
@@ -206,25 +244,31 @@ void Forget(const at::Tensor& tensor) {
   }
 }
 
-void CapturedWrites::Begin() { captured_writes.emplace(); }
-
-CapturedWrites CapturedWrites::End() {
-  return std::exchange(captured_writes, std::nullopt).value_or(CapturedWrites());
+void TakeValues(const at::Tensor& tensor, const at::Tensor& values) {
+  const size_t bytes = tensor.storage().nbytes();
+  const bool is_spare = values.use_count() == 1 && values.storage().use_count() == 1 &&
+                        values.storage().nbytes() == bytes && values.storage_offset() == 0 &&
+                        values.dtype() == tensor.dtype() && !values.is_conj() && !values.is_neg();
+  const bool is_laid_out_alike =
+      values.strides() == tensor.strides() || (values.is_contiguous() && tensor.is_contiguous());
+  if (!is_spare || !is_laid_out_alike) return Store(tensor, values, Knowledge::kExact);
+  c10::DataPtr data = Counted(values.mutable_data_ptr(), values.storage(), bytes);
+  BufferOf(tensor)->contents = {.knowledge = Knowledge::kExact,
+                                .host = c10::Storage(c10::Storage::use_byte_size_t(), bytes,
+                                                     std::move(data), HostCopyAllocator())};
 }
 
-CapturedWrites* CapturedWrites::Current() { return captured_writes ? &*captured_writes : nullptr; }
-
-void CapturedWrites::Add(const at::Tensor& written) {
-  Forget(written);
-  storages_.push_back(written.storage().getWeakStorageImpl());
-}
-
-void CapturedWrites::ForgetAll() const {
+void BeginAwaiting(const at::Tensor& tensor) {
+  Buffer* buffer = BufferOf(tensor);
+  // Forgetting part of a storage would make a guess of all of it, for good.
+  if (buffer == nullptr || !Computing()) return Forget(tensor);
   const ContentsLock lock;
-  for (const auto& weak : storages_) {
-    const c10::intrusive_ptr<c10::StorageImpl> storage = weak.lock();
-    if (Buffer* buffer = storage ? BufferOf(storage->data_ptr()) : nullptr) buffer->contents = {};
-  }
+  buffer->awaited.push_back(ExtentOf(tensor));
+}
+
+void EndAwaiting(const at::Tensor& tensor) {
+  Buffer* buffer = BufferOf(tensor);
+  if (buffer != nullptr && !buffer->awaited.empty()) std::erase(buffer->awaited, ExtentOf(tensor));
 }
 
 }  // namespace dryrun::pytorch

@@ -24,7 +24,8 @@ std::optional<c10::Scalar> UniformValue(const at::Tensor& tensor);
 
 int64_t StorageElements(const at::Tensor& tensor);
 bool CoversStorage(const at::Tensor& tensor);
-// Whether the tensor's storage has a host copy, or is small enough to get one.
+// Whether the tensor's storage has a host copy, or is small enough to get one. While values are
+// being computed, all that fit in their limit are.
 bool IsSmall(const at::Tensor& tensor);
 // While on, this thread's byte tensors hold pickles, and count as small however large they are.
 void SetMovingObjects(bool moving);
@@ -41,22 +42,11 @@ at::Tensor Filler(c10::IntArrayRef sizes, c10::ScalarType dtype);
 void Store(const at::Tensor& tensor, const at::Tensor& values, Knowledge knowledge);
 void StoreUniform(const at::Tensor& tensor, const c10::Scalar& value, Knowledge knowledge);
 void Forget(const at::Tensor& tensor);
+// Stores exact values in a new tensor, with no copy if nobody else has them.
+void TakeValues(const at::Tensor& tensor, const at::Tensor& values);
 
-// A captured kernel does not run, and each replay runs it on other inputs. So nothing stays known
-// of the tensors that it writes, however exact they were.
-class CapturedWrites {
- public:
-  // Collects this thread's writes from Begin to End.
-  static void Begin();
-  static CapturedWrites End();
-  // Null outside a capture.
-  static CapturedWrites* Current();
-
-  void Add(const at::Tensor& written);
-  void ForgetAll() const;
-
- private:
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
-};
+// Between these, a collective has yet to deliver the tensor's values, so reading them is a guess.
+void BeginAwaiting(const at::Tensor& tensor);
+void EndAwaiting(const at::Tensor& tensor);
 
 }  // namespace dryrun::pytorch

@@ -7,6 +7,8 @@
 #include "absl/strings/str_format.h"
 #include "bindings/torch/host/model_weights.h"
 #include "bindings/torch/install.h"
+#include "bindings/torch/values/capture.h"
+#include "bindings/torch/values/compute_mode.h"
 #include "bindings/torch/values/contents.h"
 #include "simulator/session.h"
 
@@ -67,14 +69,16 @@ bool CopyValues(const at::Tensor& to, const at::Tensor& from) {
   const bool known = uniform || IsSmall(from);
   if (known && !uniform) {
     to.copy_(HostView(from));
-  } else if (!FillLazily(to, uniform)) {
+  } else if ((uniform && HasRoomForValues(static_cast<Bytes>(to.nbytes()))) ||
+             !FillLazily(to, uniform)) {
     uniform ? to.fill_(*uniform) : to.copy_(Filler(from.sizes(), from.scalar_type()));
   }
   return known && KnowledgeOf(from) == Knowledge::kExact;
 }
 
 void CopyToHost(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
-  const bool exact = CopyValues(to, from);
+  // A replay does not repeat the copy.
+  const bool exact = CopyValues(to, from) && !(Computing() && Capture::Current() != nullptr);
   if (!non_blocking) WaitForStream(from.device().index(), CurrentStream(from.device().index()));
   GetSimulator().host_reads().Record({CurrentSite().stack, "copy to the host", !exact}, [&to] {
     const PlainDispatch plain;
@@ -102,7 +106,11 @@ bool CopyBetweenHostAndCard(const at::Tensor& to, const at::Tensor& from, bool n
   }
   if (!non_blocking) WaitForStream(to.device().index(), CurrentStream(to.device().index()));
   const ContentsLock lock;
-  Store(to, from, Knowledge::kExact);
+  if (Computing() && from.has_storage() && !HasValues(from.storage())) {
+    Forget(to);
+  } else {
+    Store(to, from, Knowledge::kExact);
+  }
   return true;
 }
 

@@ -4,6 +4,8 @@
 
 #include "absl/strings/match.h"
 #include "bindings/torch/runtime/generator.h"
+#include "bindings/torch/values/computation.h"
+#include "bindings/torch/values/compute_mode.h"
 #include "bindings/torch/values/contents.h"
 
 namespace dryrun::pytorch {
@@ -107,16 +109,6 @@ bool Compute(const Call& call, Knowledge knowledge) {
   return true;
 }
 
-// Whether the CPU kernel refused the values themselves, as a card's would. Any other failure may be
-// the host's own limit, such as a dtype that it has no kernel for.
-bool IsAboutValues(const c10::Error& error) {
-  const absl::string_view message = error.what_without_backtrace();
-  const auto says = [message](const char* text) { return absl::StrContains(message, text); };
-  return dynamic_cast<const c10::IndexError*>(&error) != nullptr ||
-         dynamic_cast<const c10::LinAlgError*>(&error) != nullptr ||
-         std::ranges::any_of(kValueErrors, says);
-}
-
 void NoteHostFailure(const Operator& op, const c10::Error& error) {
   const absl::string_view message = error.what_without_backtrace();
   GetSimulator().AddNote("host_computation_failed", Severity::kCaveat,
@@ -139,7 +131,39 @@ void CheckEmbeddingIndices(const Call& call) {
                     highest.item<int64_t>());
 }
 
+// Under --compute, the results that need no host copy.
+bool ComputeWithoutCopies(const Call& call) {
+  const auto is_blank = [](const at::Tensor& tensor) {
+    const Buffer* buffer = BufferOf(tensor);
+    return buffer != nullptr && buffer->contents.blank && buffer->contents.uniform;
+  };
+  // Causal attention makes its large mask this way at every call.
+  if (call.op.name == "triu")
+    return is_blank(*call.operands[0].tensor) && is_blank(call.outputs[0]);
+  if (!call.op.runs_on_host || InputKnowledge(call) != Knowledge::kExact) return false;
+  const ContentsLock lock;
+  try {
+    return ComputeUniform(call, Knowledge::kExact);
+  } catch (const c10::Error&) {
+    // The whole call fails in the same way, and is dealt with then.
+    return false;
+  }
+}
+
+void GuessOrForget(const Call& call) {
+  if (call.op.guess != GuessRule::kNone && GuessOutputs(call)) return;
+  for (const at::Tensor& output : call.outputs) Forget(output);
+}
+
 }  // namespace
+
+bool IsAboutValues(const c10::Error& error) {
+  const absl::string_view message = error.what_without_backtrace();
+  const auto says = [message](const char* text) { return absl::StrContains(message, text); };
+  return dynamic_cast<const c10::IndexError*>(&error) != nullptr ||
+         dynamic_cast<const c10::LinAlgError*>(&error) != nullptr ||
+         std::ranges::any_of(kValueErrors, says);
+}
 
 torch::jit::Stack HostArguments(const Call& call,
                                 absl::FunctionRef<at::Tensor(const at::Tensor&)> to_host) {
@@ -161,10 +185,6 @@ torch::jit::Stack HostArguments(const Call& call,
 
 void SetOutputValues(const Call& call) {
   const Operator& op = call.op;
-  if (CapturedWrites* capture = CapturedWrites::Current()) {
-    for (const at::Tensor& output : call.outputs) capture->Add(output);
-    return;
-  }
   if (op.is_fill) {
     const ContentsLock lock;
     StoreUniform(call.outputs[0], call.arguments.size() > 1 ? call.arguments[1].toScalar() : 0,
@@ -172,6 +192,13 @@ void SetOutputValues(const Call& call) {
     return;
   }
   if (op.is_embedding) CheckEmbeddingIndices(call);
+  if (Computing()) {
+    if (ComputeWithoutCopies(call)) return;
+    if (CanCompute(call)) {
+      if (!ComputeExactly(call)) GuessOrForget(call);
+      return;
+    }
+  }
   const Knowledge knowledge = InputKnowledge(call);
   // A draw from guessed odds could end a sequence early.
   const bool draws_blindly = op.is_random && op.guess == GuessRule::kChoice &&
@@ -193,8 +220,7 @@ void SetOutputValues(const Call& call) {
       }
     }
   }
-  if (op.guess != GuessRule::kNone && GuessOutputs(call)) return;
-  for (const at::Tensor& output : call.outputs) Forget(output);
+  GuessOrForget(call);
 }
 
 }  // namespace dryrun::pytorch

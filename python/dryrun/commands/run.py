@@ -89,6 +89,12 @@ class _RunCommand(click.Command):
     metavar="N",
     help="Fail above N compilations.",
 )
+@click.option("--compute", is_flag=True, help="Give every tensor real values, from the CPU.")
+@click.option(
+    "--compute-limit",
+    metavar="SIZE",
+    help="Host memory for each process's values. Default: the ranks share half the host's.",
+)
 @click.option("--transfer", is_flag=True, help="Move a CUDA script to the NPU.")
 @click.option("--allow-uploads", is_flag=True, help="Leave Hub pushes and experiment trackers on.")
 @click.option(
@@ -148,6 +154,8 @@ def run(
 
 def _checked_options(given: dict[str, Any], program: Program) -> session.Options:
     options = session.Options(level=0 if os.environ.get(LEVEL_VARIABLE) == "0" else 1, **given)
+    if options.compute_limit is not None and not options.compute:
+        raise SetupError("--compute-limit needs --compute")
     # A launcher will say how many cards there are.
     is_script = program.python_arguments[:1] not in ((), ["-m"])
     cards = _core.MAX_CARDS if options.cards is None and not is_script else options.cards

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -32,6 +33,8 @@ def serve_hollow(repo: str, name: str, path: Path, size: int | None, get: Get) -
         return True
     run, suffix = runs.current(), Path(name).suffix
     remote = _RemoteFile(get, size)
+    if run.options.compute and _set_size(name, remote.size()) <= run.compute_limit:
+        return False
     if suffix != ".safetensors" and remote.size() < _SMALLEST_HOLLOW_ARCHIVE:
         return False
     draft = run.scratch / uuid.uuid4().hex
@@ -49,6 +52,12 @@ def serve_hollow(repo: str, name: str, path: Path, size: int | None, get: Get) -
         disk.move(str(draft), str(target))
     run.record_diversion("download", f"{repo}/{name}")
     return True
+
+
+def _set_size(name: str, size: int) -> int:
+    """Of all the shards that a file is one of, if they are like it."""
+    shards = re.search(r"\d+-of-(\d+)", name)
+    return size * (int(shards[1]) if shards else 1)
 
 
 class _RemoteFile(io.RawIOBase):

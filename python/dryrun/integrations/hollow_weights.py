@@ -42,6 +42,12 @@ def write(path: Path, tensors: dict[str, Any], metadata: dict[str, str] | None) 
 
 def made_up_weights(shape: list[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device=device)
+    if runs.is_computing():
+        native.module.report_uncomputed(
+            "uncomputed",
+            "weights are made up",
+            "Their file is missing, holds no data, or is larger than --compute-limit.",
+        )
     if tensor.device.type == "cpu":
         runs.current().note(
             "made_up_weights",

@@ -35,7 +35,8 @@ def skip_from_bytes(file: Any) -> int | None:
         return None
     shards = Path(file).parent.glob(f"*{Path(file).suffix}")
     size = sum(shard.stat().st_size for shard in shards if shard.is_file())
-    return _SMALLEST_SKIPPED if size > _LARGEST_MODEL_READ else None
+    largest = max(_LARGEST_MODEL_READ, runs.current().compute_limit)
+    return _SMALLEST_SKIPPED if size > largest else None
 
 
 def is_absent(file: Path) -> bool:

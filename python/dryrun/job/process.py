@@ -141,7 +141,7 @@ class _Process:
     def _note_framework(self, _run: Run, _framework: Any) -> None:
         if not self._record.has_framework:
             # Attaching again makes the announcement, which the job's helpers have been spared.
-            _core.attach(self._run.simulator)
+            self._run.announce()
             self._record.has_framework = True
             self._save()
 

@@ -102,8 +102,12 @@ class _Launcher:
     ) -> None:
         self._settings, self._cards, self._per_node = settings, cards, per_node
         self._program_of, self._shares_imports = program_of, shares_imports
+        ranks = settings.options.ranks
+        # A collective's true result needs every rank.
+        if ranks is None and settings.options.compute and cards <= MOST_DISCOVERED_RANKS:
+            ranks = f"0-{max(cards, 1) - 1}"
         try:
-            self._chosen = membership.Membership(cards, settings.options.ranks).chosen
+            self._chosen = membership.Membership(cards, ranks).chosen
         except ValueError as error:
             raise SetupError(str(error)) from error
         self._record = records.Record.new(settings.folder, "the launcher")

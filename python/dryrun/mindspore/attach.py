@@ -42,6 +42,8 @@ def attach(run: runs.Run) -> None:
 
     def load_cann(_run: runs.Run, version: ModuleType) -> None:
         _check(version.__version__)
+        if run.options.compute:
+            run.warn("no_reference", "--compute is for PyTorch. MindSpore's values stay guesses.")
         _configure(os.environ.get(_POOL_VARIABLE, ""))
         _join_cluster()
         package = Path(version.__file__ or "").parent

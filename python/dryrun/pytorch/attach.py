@@ -8,7 +8,7 @@ import torch
 
 from dryrun import _core
 from dryrun.errors import SetupError
-from dryrun.pytorch import compat, native, steps
+from dryrun.pytorch import compat, computing, native, steps
 from dryrun.runs import VISIBLE_CARDS, Run
 
 _UNSIMULATED_VARIABLES = {
@@ -45,6 +45,7 @@ def attach(run: Run, outermost: bool) -> None:
         )
     native.module.set_device_counts(*_device_counts(run))
     native.module.reset_thread()
+    computing.start(run)
     native.module.set_release_traits(
         compat.KEEPS_BLAS_WORKSPACE,
         _reads_common_variable(run),

@@ -29,6 +29,8 @@ def install() -> None:
         sys.modules[f"torch.npu.{name}"] = vars(npu)[name] = _module(f"torch.npu.{name}", exports)
     # As in torch_npu, the class hides its module.
     vars(npu).update(mstx=markers.mstx, __path__=[])
+    # Checkpointing restores the generators only of a device that says this.
+    vars(npu)["_initialized"] = True
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     native.module.ProcessGroup.Options = hccl.Options

@@ -1,11 +1,22 @@
 """Substitutes for the extensions that DeepSpeed would compile. None of them allocates memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from dryrun import runs
 from dryrun.pytorch import native
+
+
+def _lose_values(tensors: Iterable[torch.Tensor]) -> None:
+    """The stand-ins leave out the optimizers' arithmetic."""
+    if runs.is_computing():
+        native.module.report_uncomputed(
+            "no_reference", "the host cannot compute DeepSpeed's compiled optimizers", ""
+        )
+        for tensor in tensors:
+            native.module.forget(tensor)
 
 
 class _HostOptimizer:
@@ -27,6 +38,7 @@ class _HostOptimizer:
 
     @staticmethod
     def _update(*arguments: Any) -> int:
+        _lose_values([])
         for argument in arguments:
             if isinstance(argument, torch.Tensor):
                 native.module.offload(argument)
@@ -41,6 +53,7 @@ class _FusedOptimizer:
         gradients, *updated = lists
         for tensors in updated:
             torch._foreach_add_(tensors, gradients)
+            _lose_values(tensors)
 
     multi_tensor_lion = multi_tensor_adam
 

@@ -29,7 +29,7 @@ class Graph:
     def __init__(self, keep_graph: bool = False) -> None:
         self._pool: _PoolId | None = None
         self._release: Callable[[], object] = lambda: None
-        self._writes: Any = None
+        self._captured: Any = None
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global", **_: Any) -> None:
         if self._pool is not None:
@@ -42,21 +42,21 @@ class Graph:
         simulator.begin_capture(stream.device_index, stream.stream_id, pool[1])
         self._pool = pool
         self._release = weakref.finalize(self, simulator.release_pool, stream.device_index, pool[1])
-        native.module.begin_captured_writes()
+        native.module.begin_capture()
 
     def capture_end(self) -> None:
         stream = streams.current_stream()
         runs.current().simulator.end_capture(stream.device_index, stream.stream_id)
-        self._writes = native.module.end_captured_writes()
+        self._captured = native.module.end_capture()
 
     def replay(self) -> None:
-        if self._writes is None:
+        if self._captured is None:
             raise RuntimeError("Called replay() without a preceding successful capture.")
-        self._writes.forget()
+        self._captured.replay()
 
     def reset(self) -> None:
         self._release()
-        self._pool = self._writes = None
+        self._pool = self._captured = None
 
     def pool(self) -> _PoolId:
         if self._pool is None:
@@ -64,10 +64,12 @@ class Graph:
         return self._pool
 
     def register_generator_state(self, generator: torch.Generator) -> None:
-        """A replay draws no numbers."""
+        """A replay draws from a generator as any other call does."""
 
     def update(self, cpu_update_input: object) -> None:
-        """Host-side arguments change no allocation."""
+        """Host-side arguments change no allocation, but a replay's values would be stale."""
+        if self._captured is not None:
+            self._captured.give_up_values()
 
 
 class graph:
@@ -99,6 +101,12 @@ class graph:
             self._graph.capture_end()
         finally:
             self._stream.__exit__()
+
+
+def _refill(static: Sequence[Any], given: Sequence[Any]) -> None:
+    for tensor, values in zip(static, given, strict=True):
+        if tensor is not None and tensor.data_ptr() != values.data_ptr():
+            tensor.detach().copy_(values)
 
 
 class _Graphed:
@@ -135,12 +143,14 @@ class _Graphed:
 
         class Replay(torch.autograd.Function):
             @staticmethod
-            def forward(_context: Any, *_inputs: Any) -> tuple[torch.Tensor, ...]:
+            def forward(_context: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+                _refill(graphed.inputs, inputs)
                 graphed.forward.replay()
                 return tuple(output.detach() for output in graphed.outputs)
 
             @staticmethod
-            def backward(_context: Any, *_gradients: Any) -> tuple[Any, ...]:
+            def backward(_context: Any, *gradients: Any) -> tuple[Any, ...]:
+                _refill(graphed.output_gradients, gradients)
                 graphed.backward.replay()
                 return tuple(g if g is None else g.detach() for g in graphed.gradients)
 

@@ -66,7 +66,7 @@ def _shard_flat_parameter(original: Wrapper, handle: Any) -> None:
 
 
 def _make_shard(original: Wrapper, parameter: Any, /, *args: Any, **kwargs: Any) -> None:
-    if parameter.offload_to_cpu:
+    if parameter.offload_to_cpu and not runs.is_computing():
         native.module.start_offloading()
     original(parameter, *args, **kwargs)
     _note_shard(parameter._sharded_param_data, parameter.offload_to_cpu)
@@ -83,7 +83,7 @@ def _replace_shard(original: Wrapper, parameter: Any) -> None:
 
 def _note_shard(shard: Any, offloaded: bool) -> None:
     native.module.tag(shard, native.module.Category.PARAMETER)
-    if offloaded:
+    if offloaded and not runs.is_computing():
         native.module.start_offloading()
         native.module.offload(shard)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from dryrun.pytorch import options, unsimulated
+from dryrun.pytorch import native, options, unsimulated
 from dryrun.pytorch.api import graphs, streams
 
 __all__ = [
@@ -68,6 +68,9 @@ def graph_task_group_begin(stream: Any) -> None:
     if not graphs.is_current_stream_capturing():
         raise RuntimeError("graph_task_group_begin works only while a graph is being captured")
     _begin("group", stream)
+    # A replay would compute with the arguments from before any update.
+    if capture := native.module.current_capture():
+        capture.give_up_values()
 
 
 def graph_task_group_end(stream: Any) -> TaskGroup:

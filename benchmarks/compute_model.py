@@ -1,0 +1,75 @@
+"""Generates and trains with a small real model: on the CPU, under --compute, and without it.
+
+Each runs in a process of its own, on one thread, and is timed in CPU seconds without its loading.
+"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import multiprocessing
+import time
+from typing import Any
+
+import dryrun
+
+TEXT = """A lighthouse keeper climbs the stairs each evening to trim the lamp. Ships far out at sea
+count the flashes, look them up in a book, and learn from them which coast they are passing."""
+
+
+def measure(mode: str, args: argparse.Namespace) -> dict[str, Any]:
+    import torch
+
+    torch.set_num_threads(1)
+    device = "cpu" if mode == "cpu" else "npu"
+    on_card = dryrun.simulate(compute=mode == "compute")
+    with contextlib.nullcontext() if mode == "cpu" else on_card as run:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        ids = AutoTokenizer.from_pretrained(args.model)(TEXT, return_tensors="pt").input_ids
+        ids = ids[:, : args.length].to(device)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+        start = time.process_time()
+        count = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens}
+        tokens = model.generate(ids[:, :8], do_sample=False, **count)[0].tolist()
+        middle = time.process_time()
+        optimizer, losses = torch.optim.AdamW(model.train().parameters(), lr=1e-5), []
+        for _ in range(args.steps):
+            loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        seconds = {"generation": middle - start, "training": time.process_time() - middle}
+    found = {"tokens": tokens, "losses": losses, "seconds": seconds}
+    if run is not None:
+        rank = run.report.ranks[0]
+        found["peaks"] = rank.peak_allocated_bytes, rank.peak_reserved_bytes
+        found["guesses"] = sum(read.guessed for read in run.report.host_reads)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--tokens", type=int, default=32, help="to generate")
+    parser.add_argument("--length", type=int, default=32, help="of the text to train on")
+    parser.add_argument("--steps", type=int, default=20)
+    args = parser.parse_args()
+    results = []
+    for mode in ("cpu", "compute", "plain"):
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn")
+        ) as pool:
+            results.append(pool.submit(measure, mode, args).result())
+    cpu, computed, plain = results
+    print(f"same tokens: {computed['tokens'] == cpu['tokens']}; guesses: {computed['guesses']}")
+    apart = max(abs(a - b) for a, b in zip(cpu["losses"], computed["losses"], strict=True))
+    print(f"losses {cpu['losses'][0]:.4f} to {cpu['losses'][-1]:.4f}, apart by at most {apart:.1e}")
+    print(f"peak allocated and reserved: {computed['peaks']} with, {plain['peaks']} without")
+    for part, seconds in computed["seconds"].items():
+        own = cpu["seconds"][part]
+        print(f"{part}: {seconds:.2f} s, the CPU {own:.2f} s: {seconds / own:.2f} (target: 1.5)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""Runs another project's tests, unchanged, under `pytest --dryrun-compute`, and lists each failure.
+
+    python benchmarks/other_suites.py torch_npu CHECKOUT
+
+Each file runs in a fork of this process, so that none can spoil the next.
+"""
+
+import argparse
+import collections
+import contextlib
+import inspect
+import json
+import os
+import re
+import resource
+import signal
+import sys
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+import dryrun
+
+FILES = {
+    "torch_npu": ["test/npu/test_*.py"],
+    "op-plugin": ["test/test_base_ops/test_*.py", "test/test_custom_ops/test_*.py"],
+    "accelerate": ["tests/test_big_modeling.py", "tests/test_hooks.py"],
+}
+PRIVATE = re.compile(r"\b(torch_npu|torch\.npu)(\.\w+)*\._[A-Za-z]")
+MISSING_OPERATOR = re.compile(
+    r"does not simulate torch_npu\.|'_OpNamespace' '(npu|atb)' object has no"
+)
+PASSED, FAILED = "passed", "failed"
+SKIPPED = "skipped by the suite itself"
+SLOW = "over the time limit"
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, which a test may catch."""
+
+
+def out_of_time(*_: object) -> None:
+    raise OutOfTime
+
+
+class Recorder:
+    """Writes a line for each test as it goes, since its process may be killed."""
+
+    def __init__(self, log: Path, seconds: float) -> None:
+        self._log, self._seconds = log, seconds
+
+    def write(self, test: str, outcome: str, cause: str = "", is_private: bool = False) -> None:
+        with self._log.open("a") as file:
+            print(json.dumps([test, outcome, " ".join(cause.split())[:300], is_private]), file=file)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            # Each test of a file that cannot be imported counts as a failure.
+            source = Path(report.fspath).read_text(encoding="utf-8")
+            cause = report.longreprtext.strip().splitlines()[-1]
+            for name in re.findall(r"def (test\w*)\(", source):
+                self.write(f"{report.nodeid}::{name}", FAILED, cause, bool(PRIVATE.search(source)))
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        for item in session.items:
+            self.write(item.nodeid, FAILED, "its process ended first", is_private(item))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        # The second is for a test that waits, or whose work is in other processes.
+        timers = {signal.ITIMER_PROF: self._seconds, signal.ITIMER_REAL: 5 * self._seconds}
+        for timer, seconds in timers.items():
+            signal.setitimer(timer, seconds, seconds)
+        try:
+            return (yield)
+        finally:
+            for timer in timers:
+                signal.setitimer(timer, 0)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, Any]:
+        report = yield
+        if getattr(item, "is_settled", False) or (report.passed and call.when != "call"):
+            return report
+        cause = call.excinfo.exconly() if call.excinfo else ""
+        if guess := getattr(report, "dryrun_guesses", None):
+            outcome, cause = FAILED, guess
+        elif call.excinfo and call.excinfo.errisinstance(OutOfTime):
+            outcome = SLOW
+        else:
+            outcome = SKIPPED if report.skipped else PASSED if report.passed else FAILED
+        # One failed subtest fails the test.
+        item.is_settled = outcome != PASSED
+        self.write(item.nodeid, outcome, cause, is_private(item))
+        return report
+
+
+def is_private(item: Any) -> bool:
+    with contextlib.suppress(OSError, TypeError):
+        return bool(PRIVATE.search(inspect.getsource(item.function)))
+    return False
+
+
+def run_file(path: Path, args: argparse.Namespace, folder: Path) -> dict[str, list[Any]]:
+    (log := folder / "log").write_text("")
+    if (child := os.fork()) == 0:
+        os.setsid()
+        os.chdir(folder)
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        resource.setrlimit(resource.RLIMIT_CPU, (args.file_seconds, args.file_seconds + 1))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGPROF, out_of_time)
+        signal.signal(signal.SIGALRM, out_of_time)
+        options = f"-c {os.devnull} --rootdir . --noconftest --assert plain --tb short"
+        card = [
+            "-pno:cacheprovider",
+            "-ppytest_dryrun",
+            "--dryrun-compute",
+            "--dryrun-device",
+            args.device,
+        ]
+        try:
+            pytest.main([*options.split(), *card, str(path)], [Recorder(log, args.seconds)])
+        finally:
+            os._exit(0)
+    status = os.waitpid(child, 0)[1]
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child, signal.SIGKILL)
+    lines = map(json.loads, log.read_text().splitlines())
+    results = {f"{path.name}::{test.partition('::')[2]}": rest for test, *rest in lines}
+    for result in results.values():
+        if result[1] == "its process ended first" and os.WTERMSIG(status) == signal.SIGXCPU:
+            result[0] = SLOW
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=FILES)
+    parser.add_argument("checkout", type=lambda text: Path(text).resolve())
+    parser.add_argument("--device", default="910b3")
+    parser.add_argument("--match", default="", help="a pattern that the files' names must contain")
+    parser.add_argument("--every", type=int, default=1, help="take only every Nth file")
+    parser.add_argument("--seconds", type=float, default=30, help="of CPU time, for a test")
+    parser.add_argument("--file-seconds", type=int, default=300, help="the same for a file")
+    args = parser.parse_args()
+    paths = sorted(path for pattern in FILES[args.suite] for path in args.checkout.glob(pattern))
+    paths = [path for path in paths if re.search(args.match, path.name)][:: args.every]
+    if not paths:
+        parser.error(f"{args.checkout} has no such tests of {args.suite}")
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    sys.dont_write_bytecode = True
+    torch.set_num_threads(1)
+    counts: collections.Counter[str] = collections.Counter()
+    with dryrun.simulate(args.device), tempfile.TemporaryDirectory() as folder:
+        with dryrun.simulate(args.device, compute=True):
+            # Loads what the first operator would load in every fork.
+            torch.ones(2, 2).npu().softmax(0).sum()
+        for path in paths:
+            for test, (outcome, cause, private) in run_file(path, args, Path(folder)).items():
+                if args.suite == "torch_npu" and private and outcome != SKIPPED:
+                    outcome = "uses a private name"
+                elif args.suite == "op-plugin" and MISSING_OPERATOR.search(cause):
+                    outcome = "needs an operator that is not simulated"
+                counts[outcome] += 1
+                if outcome not in (PASSED, SKIPPED):
+                    print(f"{test}: {outcome}: {cause}", flush=True)
+    passed, total = counts[PASSED], counts.pop(PASSED, 0) + counts.pop(FAILED, 0)
+    print("left out:", ", ".join(f"{count} {reason}" for reason, count in counts.items()) or "none")
+    print(f"{passed} of {total} tests in {len(paths)} files pass: {passed / max(total, 1):.1%}")
+
+
+if __name__ == "__main__":
+    main()

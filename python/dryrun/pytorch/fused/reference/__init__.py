@@ -1,0 +1,12 @@
+"""The mathematics of the operators that have no CPU kernel, for --compute."""
+
+from dryrun.pytorch.fused.reference import (
+    attention,
+    cuda_attention,
+    experts,
+    layers,
+    optimizers,
+    recurrent,
+)
+
+__all__ = ["attention", "cuda_attention", "experts", "layers", "optimizers", "recurrent"]
