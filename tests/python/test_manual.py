@@ -16,7 +16,9 @@ def blocks(name, language):
     return found
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/ascend.md", "docs/hubs.md", "docs/values.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/ascend.md", "docs/compute.md", "docs/hubs.md", "docs/values.md"]
+)
 def test_python_examples(name):
     for source in blocks(name, "python"):
         exec(compile(source, name, "exec"), {})
