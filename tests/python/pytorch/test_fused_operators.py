@@ -713,7 +713,7 @@ REFUSED = [
     ("910b3", attention("2x8x16x64", "2x3x16x64", heads=8), "3 heads to divide"),
     ("910b3", attention(Q, atten_mask="2x1x1x16 bool"), "not [2, 1, 1, 16]"),
     ("910b3", attention(Q, atten_mask="16x16 bool", sparse_mode=3), "mask of [2048, 2048]"),
-    ("910b3", attention(Q, atten_mask="16x16"), "atten_mask as bool, uint8"),
+    ("910b3", attention(Q, atten_mask="16x16"), "atten_mask as bool or uint8"),
     ("910a", attention(f"{Q} f16"), "does not exist"),
     ("910b3", infer("6x8x256", "6x2x256", **PREFILL), "64, 128 or 192"),
     ("910b3", infer("7x8x128", "7x2x128", **PREFILL), "last of the 7 queries, not at 6"),
