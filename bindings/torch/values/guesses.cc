@@ -72,7 +72,13 @@ bool GuessOutputs(const Call& call) {
       uniform && !call.op.pointwise &&
       !(rule == GuessRule::kSum && std::abs(*value) > 0x1p24 && input.is_floating_point());
   const ContentsLock lock;
-  StoreUniform(call.outputs[0], *value, follows ? KnowledgeOf(input) : Knowledge::kGuessed);
+  const c10::ScalarType dtype = call.outputs[0].scalar_type();
+  // A sum that is too large for its integers wraps round.
+  const bool wraps = c10::isIntegralType(dtype, false) && std::abs(*value) < 0x1p63;
+  const c10::Scalar stored =
+      wraps ? at::Tensor(at::detail::empty_cpu({}, c10::kLong)).fill_(*value).to(dtype).item()
+            : c10::Scalar(*value);
+  StoreUniform(call.outputs[0], stored, follows ? KnowledgeOf(input) : Knowledge::kGuessed);
   return true;
 }
 

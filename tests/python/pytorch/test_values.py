@@ -164,3 +164,8 @@ def test_strict_fails_on_a_guess_only(guess, violations):
     with dryrun.simulate(strict=True) as run:
         (absent(8) if guess else torch.ones(8, device="npu")).sum().item()
     assert len(run.report.violations) == violations
+
+
+def test_a_sum_too_large_for_its_integers_wraps(card):
+    flags = torch.ones(2**31 + 5, dtype=torch.bool, device="npu")
+    assert flags.sum(dtype=torch.int32).item() == 5 - 2**31
