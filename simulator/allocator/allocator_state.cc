@@ -106,17 +106,22 @@ std::string CachingAllocator::OutOfMemoryText(Bytes request, int device) const {
   const Bytes allocated = stats_.allocated_bytes.all.current;
   const Bytes reserved = stats_.reserved_bytes.all.current;
   const std::optional<Bytes> limit = Limit();
+  std::string text = config_.out_of_memory_text;
+  if (const Bytes reserve = config_.SegmentReserve(driver_.capacity());
+      config_.expandable_segments && config_.BlockSize(request) > reserve) {
+    absl::StrAppend(&text, " A block must fit in one segment, which expandable_segments_reserve ",
+                    "limits to ", FormatBytes(reserve), ". Raise that setting, or remove it.");
+  }
   return absl::StrReplaceAll(
-      config_.out_of_memory_text,
-      {{"{segment}", FormatBytes(config_.SegmentSize(config_.BlockSize(request)))},
-       {"{device}", absl::StrCat(device)},
-       {"{total}", FormatBytes(driver_.capacity())},
-       {"{allocated}", FormatBytes(allocated)},
-       {"{active}", FormatBytes(stats_.active_bytes.all.current)},
-       {"{free}", FormatBytes(driver_.available())},
-       {"{allowed}", limit ? FormatBytes(*limit) + " allowed; " : ""},
-       {"{reserved}", FormatBytes(reserved)},
-       {"{cached}", FormatBytes(reserved - allocated)}});
+      text, {{"{segment}", FormatBytes(config_.SegmentSize(config_.BlockSize(request)))},
+             {"{device}", absl::StrCat(device)},
+             {"{total}", FormatBytes(driver_.capacity())},
+             {"{allocated}", FormatBytes(allocated)},
+             {"{active}", FormatBytes(stats_.active_bytes.all.current)},
+             {"{free}", FormatBytes(driver_.available())},
+             {"{allowed}", limit ? FormatBytes(*limit) + " allowed; " : ""},
+             {"{reserved}", FormatBytes(reserved)},
+             {"{cached}", FormatBytes(reserved - allocated)}});
 }
 
 absl::Status CachingAllocator::CheckInvariants() const {

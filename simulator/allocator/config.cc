@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdlib>
 #include <optional>
 #include <utility>
@@ -10,6 +11,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "simulator/profile.pb.h"
 #include "tracing/status.h"
 
@@ -131,6 +133,24 @@ class Parser {
     return Expect("]");
   }
 
+  // "0.5" or "40G". PyTorch ignores anything else.
+  void ReadReserve() {
+    const std::string token = absl::AsciiStrToUpper(Take());
+    absl::string_view number = token;
+    const bool in_gibibytes = absl::ConsumeSuffix(&number, "G");
+    double value = 0;
+    if (!absl::SimpleAtod(number, &value) || !std::isfinite(value) || value <= 0) return;
+    config_.reserve_bytes = in_gibibytes ? value * kGiB : 0;
+    config_.reserve_fraction = in_gibibytes ? 0 : value;
+  }
+
+  // Only C++ code can give a stream a class, so these reserves apply to none of ours.
+  absl::Status SkipReservesByClass() {
+    DRYRUN_RETURN_IF_ERROR(Expect("["));
+    while (next_ < tokens_.size() && tokens_[next_] != "]") ++next_;
+    return Expect("]");
+  }
+
   absl::Status ParseValue() {
     AllocatorConfig& c = config_;
     if (key_ == "expandable_segments") return Read(c.expandable_segments);
@@ -142,6 +162,11 @@ class Parser {
     if (key_ == "max_split_size_mb") return Read(c.max_split_size, kMiB);
     if (key_ == "max_non_split_rounding_mb") return Read(rounding_.emplace(), kMiB);
     if (key_ == "roundup_power2_divisions") return ReadPower2Divisions();
+    if (key_ == "expandable_segments_reserve_by_class") return SkipReservesByClass();
+    if (key_ == "expandable_segments_reserve") {
+      ReadReserve();
+      return absl::OkStatus();
+    }
     if (key_ == "large_segment_size_mb") {
       DRYRUN_RETURN_IF_ERROR(Read(c.large_segment, kMiB));
       return Require(c.large_segment > kOwnSegmentFrom,
@@ -227,6 +252,12 @@ Bytes AllocatorConfig::PageSize(bool small_pool) const {
   if (small_pool) return kSmallSegment;
   if (gigabyte_pages) return kGiB;
   return large_segment != kDefaultLargeSegment ? large_segment : large_page;
+}
+
+Bytes AllocatorConfig::SegmentReserve(Bytes capacity) const {
+  const double bytes = reserve_bytes + reserve_fraction * static_cast<double>(capacity);
+  const bool limits = bytes > 0 && bytes < static_cast<double>(capacity);
+  return limits ? RoundUp(static_cast<Bytes>(std::ceil(bytes)), PageSize(false)) : kUnlimited;
 }
 
 absl::StatusOr<AllocatorConfig> ParseAllocatorConfig(const Profile& profile,

@@ -39,6 +39,9 @@ struct AllocatorConfig {
   bool expandable_pinned_memory = false;
   double garbage_collection_threshold = 0;
   double memory_fraction = 1;
+  // The addresses of one expandable segment, in bytes or as a share of the card. 0 is unset.
+  double reserve_bytes = 0;
+  double reserve_fraction = 0;
   // By the size's power of two, from 1 MiB up. 0 and 1 both mean plain rounding.
   std::array<int64_t, 16> power2_divisions{};
   std::string out_of_memory_text;
@@ -46,6 +49,8 @@ struct AllocatorConfig {
   Bytes BlockSize(Bytes request) const;
   Bytes SegmentSize(Bytes block_size) const;
   Bytes PageSize(bool small_pool) const;
+  // What expandable_segments_reserve leaves to one segment, and so to one block.
+  Bytes SegmentReserve(Bytes capacity) const;
 };
 
 // `text` is "key:value,key:value". Errors are worded as the card's software words them.

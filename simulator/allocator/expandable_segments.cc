@@ -12,8 +12,9 @@ Block* CachingAllocator::NewExpandableSegment(Pool& pool, Bytes at_least) {
   block->pool = &pool;
   block->state = State::kUnmapped;
   block->page_size = config_.PageSize(pool.small);
-  block->size =
-      RoundUp(std::max(driver_.capacity() + driver_.capacity() / 8, at_least), block->page_size);
+  const Bytes capacity = driver_.capacity();
+  const Bytes reserve = std::min(config_.SegmentReserve(capacity), capacity + capacity / 8);
+  block->size = RoundUp(std::max(reserve, at_least), block->page_size);
   block->address = block->page_origin = driver_.TakeAddresses(block->size);
   Enlist(block);
   return block;
@@ -36,6 +37,7 @@ Block* CachingAllocator::FindRoomToGrow(Pool& pool, Bytes size) {
 }
 
 Block* CachingAllocator::Grow(Pool& pool, Bytes size) {
+  if (size > config_.SegmentReserve(driver_.capacity()) && !driver_.elastic()) return nullptr;
   Block* block = FindRoomToGrow(pool, size);
   if (block->state == State::kUnmapped) block = Map(block, size);
   while (block != nullptr && block->size < size) block = Map(block->next, size - block->size);

@@ -16,6 +16,20 @@ TEST(ExpandableSegments, MapOnlyTheMissingPages) {
   EXPECT_EQ(rig.stats().inactive_split_bytes.all.peak, 0);
 }
 
+TEST(ExpandableSegments, AReserveLimitsEachSegmentAndSoEachBlock) {
+  for (const char* reserve : {"5G", "0.078125"}) {
+    Rig rig(kCuda, std::string(kExpandable) + ",expandable_segments_reserve:" + reserve);
+    const Address end = rig.Take(3 * kGiB)->end();
+    EXPECT_NE(rig.Take(3 * kGiB)->address, end);
+    EXPECT_EQ(rig.Take(5 * kGiB + 1), nullptr);
+    EXPECT_THAT(rig.allocator.OutOfMemoryText(6 * kGiB, 0), HasSubstr("limits to 5.00 GiB"));
+  }
+  for (const char* ignored : {":lots", ":-1", ":1e30G", "_by_class:[serving:0.01,other:1G]"}) {
+    Rig rig(kCuda, std::string(kExpandable) + ",expandable_segments_reserve" + ignored);
+    EXPECT_NE(rig.Take(60 * kGiB), nullptr) << ignored;
+  }
+}
+
 TEST(ExpandableSegments, SplitDownTo512Bytes) {
   EXPECT_EQ(Rig(kCuda, kExpandable).Take(20 * kMiB - 512)->size, 20 * kMiB - 512);
 }

@@ -17,7 +17,7 @@ OLDEST = (2, 7)
 # From here on gloo and nccl are entries in the table of backends, like any other.
 BUILTIN_BACKENDS_ARE_PLUGINS = RELEASE >= (2, 14)
 # Later releases take cuBLAS's workspace for each product.
-KEEPS_BLAS_WORKSPACE = RELEASE < (2, 16)
+KEEPS_BLAS_WORKSPACE = RELEASE < (2, 15)
 # Whether the CUDA allocator reads PYTORCH_ALLOC_CONF. For an NPU the software stack decides.
 CUDA_READS_COMMON_VARIABLE = RELEASE >= (2, 10)
 # Settings of the CUDA allocator, by the last release that is known to refuse them.
@@ -26,6 +26,7 @@ _CUDA_KEYS_AFTER = {
     (2, 9): ("per_process_memory_fraction", "pinned_reserve_segment_size_mb"),
     (2, 10): ("large_segment_size_mb", "pinned_free_catch_all", "throw_on_cudamalloc_oom"),
     (2, 12): ("pinned_max_cached_size_mb", "pinned_max_round_threshold_mb"),
+    (2, 14): ("expandable_segments_reserve", "expandable_segments_reserve_by_class"),
 }
 
 
