@@ -70,9 +70,24 @@ def group_norm(s: Sizes) -> Program:
     return layer(norm, leaf(s.M, s.C, s.H, dtype=s.dtype), [data(s.C), data(s.C)])
 
 
+class Square(torch.autograd.Function):
+    """x.pow(2) in the releases that were measured, whose derivative has one more temporary."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.pow(2)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        # C++ frees the temporaries of an expression at its end.
+        power = ctx.saved_tensors[0].pow(1)
+        return gradients[0] * (2 * power)
+
+
 def root_mean_square(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
-    squares = wide.pow(2).mean(-1, keepdim=True)
+    squares = Square.apply(wide).mean(-1, keepdim=True)
     return weight * (wide * (squares + 1e-6).rsqrt()).to(x.dtype)
 
 
@@ -217,7 +232,9 @@ def experts(s: Sizes) -> Program:
     x = leaf(s.T, s.H, dtype=s.dtype)
     first = leaf(s.E, 2 * s.intermediate_dim, s.H, dtype=s.dtype) * 0.02
     second = leaf(s.E, s.H, s.intermediate_dim, dtype=s.dtype) * 0.02
-    chosen = data(s.T, s.E).topk(s.K).indices.int()
+    # Drawn on the host, because a dry run would guess that all experts get equal shares.
+    scores = torch.randn(s.T, s.E, generator=torch.Generator().manual_seed(42))
+    chosen = scores.topk(s.K).indices.int().cuda()
     shares = leaf(s.T, s.K, dtype=s.dtype)
 
     def forward() -> Tensor:
@@ -300,11 +317,11 @@ def linear_jsd(s: Sizes) -> Program:
 
 
 def mixture_divergence(student: Tensor, teacher: Tensor) -> Tensor:
-    student, teacher = student.log_softmax(-1), teacher.log_softmax(-1)
-    mixture = 0.5 * student.exp() + 0.5 * teacher.exp()
-    middle = mixture.log()
-    from_student, from_teacher = divergence(middle, student), divergence(middle, teacher)
-    return 0.5 * from_teacher + 0.5 * from_student
+    """As it was on the day of the measurement, in Liger Kernel's pull request 425."""
+    scaled = student / 1.0, teacher / 1.0
+    student, teacher = (one.softmax(-1) for one in scaled)
+    middle = ((student + teacher) / 2).log()
+    return (divergence(middle, student.log()) + divergence(middle, teacher.log())) / 2
 
 
 def cosine_distance(student: Tensor, teacher: Tensor) -> Tensor:
