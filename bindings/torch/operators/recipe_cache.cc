@@ -63,9 +63,10 @@ void AddValue(const c10::IValue& value, int argument, Call& call, Key& key) {
   }
   if (value.isDouble()) {
     key.Add(4);
-    // A factor of 1 spares a kernel.
-    const bool matters = call.op.floats_set_shapes || value.toDouble() == 1;
-    return key.Add(matters ? std::bit_cast<uint64_t>(value.toDouble()) : 0);
+    // A factor of 0 or 1 spares a kernel.
+    const double number = value.toDouble();
+    const bool matters = call.op.floats_set_shapes || number == 0 || number == 1;
+    return key.Add(matters ? std::bit_cast<uint64_t>(number) : 1);
   }
   if (value.isBool()) return key.Add(value.toBool() ? 5 : 6);
   if (value.isList()) {

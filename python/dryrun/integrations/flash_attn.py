@@ -1,10 +1,10 @@
 """A shim for flash_attn_2_cuda, the compiled half of flash-attn 2, under its own Python half.
 
-Each function takes the extension's arguments, and makes the tensors that release 2.8 makes.
+Each function takes the extension's arguments, and returns the tensors that release 2.8 returns.
+The kernels' scratch memory is in their records.
 """
 
 import importlib.machinery
-import math
 import sys
 from types import ModuleType
 from typing import Any
@@ -44,10 +44,6 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _padded_head(query: Tensor) -> int:
-    return _round_up(query.size(-1), 32 if query.size(-1) <= 128 else 64)
-
-
 def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
@@ -80,34 +76,18 @@ def _check(query: Tensor, key: Tensor, value: Tensor, *offsets: Tensor) -> None:
             raise RuntimeError(f"{message}; the query, key and value are {', '.join(given)}")
 
 
-def _launch(name: str, inputs: list[Tensor], keys: int, writes: list[Tensor], causal: bool) -> None:
-    """No query sees more than `keys` keys, however many sequences are packed together."""
-    query, key, value = ((one if one.dim() == 4 else one[None]).transpose(1, 2) for one in inputs)
-    launches.launch_attention(name, query, key[:, :, :keys], value[:, :, :keys], writes, causal)
+def _launch(name: str, inputs: list[Tensor], writes: list[Tensor], **facts: int) -> None:
+    """Packed sequences become a batch of one."""
+    by_heads = ((one if one.dim() == 4 else one[None]).transpose(1, 2) for one in inputs)
+    launches.launch_attention(name, by_heads, writes, **facts)
 
 
-def _key_splits(blocks: int, key_blocks: int) -> int:
-    """The fewest parts that keep the cores at least 85% as busy as the best number would."""
-    slots = 2 * runs.current().profile.cores
-    if blocks >= 0.8 * slots:
-        return 1
-    busy = {}
-    for parts in range(1, min(128, slots, key_blocks) + 1):
-        if parts == 1 or math.ceil(key_blocks / parts) != math.ceil(key_blocks / (parts - 1)):
-            busy[parts] = blocks * parts / _round_up(blocks * parts, slots)
-    return next((parts for parts in busy if busy[parts] >= 0.85 * max(busy.values())), 1)
-
-
-def _partial_results(query: Tensor, key: Tensor, keys: int, splits: int = 0) -> list[Tensor]:
-    """With too few queries to fill the card, the keys are split and each part has a result."""
-    batch, rows, heads, size = query.shape
-    if rows == 1:
-        # The heads of a group become the rows of one head.
-        rows, heads = heads // key.size(-2), key.size(-2)
-    block = 256 if size <= 64 else 128 if size <= 128 else 64
-    splits = splits or _key_splits(batch * heads * math.ceil(rows / 64), math.ceil(keys / block))
-    widths = (1, _padded_head(query)) if splits > 1 else ()
-    return [_floats(query, splits, batch, heads, rows, width) for width in widths]
+def _forward(
+    inputs: list[Tensor], writes: list[Tensor], sequences: int, keys: int, causal: bool, splits: int
+) -> None:
+    """No query sees more than `keys` keys. With no `splits`, the kernel chooses them."""
+    facts = {"sequences": sequences, "longest_key": keys, "is_causal": causal, "num_splits": splits}
+    _launch("flash_attention_2", inputs, writes, **facts)
 
 
 def _probabilities(query: Tensor, wanted: bool, batch: int, *lengths: int) -> Tensor:
@@ -122,9 +102,8 @@ def fwd(query: Tensor, key: Tensor, value: Tensor, out: Tensor | None, *rest: An
     out = torch.empty_like(query) if out is None else out
     logsumexp = _floats(query, batch, heads, rows)
     probabilities = _probabilities(query, with_probabilities, batch, rows, key.size(1))
-    partial = [] if dropout else _partial_results(query, key, key.size(1))
     results = [out, logsumexp, probabilities, query.new_empty(2, dtype=torch.int64)]
-    _launch("flash_attention_2", [query, key, value], key.size(1), results + partial, causal)
+    _forward([query, key, value], results, batch, key.size(1), causal, 1 if dropout else 0)
     return results
 
 
@@ -138,10 +117,11 @@ def varlen_fwd(
     out = torch.empty_like(query) if out is None else out
     logsumexp = _floats(query, query.size(1), query.size(0))
     probabilities = _probabilities(query, with_probabilities, batch, rows, keys)
+    # Only then may the keys be split.
     decodes_groups = rows == 1 and query.size(1) > key.size(-2) and not dropout
-    partial = _partial_results(query[:, None], key, keys) if decodes_groups else []
+    inputs = [query[:, None] if decodes_groups else query, key, value]
     results = [out, logsumexp, probabilities, query.new_empty(2, dtype=torch.int64)]
-    _launch("flash_attention_2", [query, key, value], keys, results + partial, causal)
+    _forward(inputs, results, batch, keys, causal, 0 if decodes_groups else 1)
     return results
 
 
@@ -151,42 +131,36 @@ def fwd_kvcache(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> list[T
     keys = key.size(1) * (1 if table is None else table.size(1))
     out = torch.empty_like(query) if out is None else out
     results = [out, _floats(query, query.size(0), query.size(2), query.size(1))]
-    written = results + _partial_results(query, key, keys, splits)
-    if new_key is not None:
-        written += [key[:, : new_key.size(1)], value[:, : new_key.size(1)]]
-    _launch("flash_attention_2", [query, key, value], keys, written, causal)
+    appended = [] if new_key is None else [one[:, : new_key.size(1)] for one in (key, value)]
+    _forward([query, key, value], results + appended, query.size(0), keys, causal, splits)
     return results
 
 
 def _backward(
-    tensors: tuple[Any, ...], batch: int, rows: int, keys: int, causal: bool, deterministic: bool
+    tensors: tuple[Any, ...], sequences: int, keys: int, causal: bool, deterministic: bool
 ) -> list[Tensor]:
-    """`rows` counts the queries of all sequences, with their padding."""
+    """`sequences` is 0 unless they are packed."""
     _gradient, query, key, value, _out, _logsumexp, *given = tensors
     inputs, heads = [query, key, value], query.size(-2)
     gradients = [
         torch.empty_like(like) if one is None else one
         for one, like in zip(given, inputs, strict=True)
     ]
-    row_sums = _floats(query, heads, rows)
-    copies = math.ceil(runs.current().profile.cores / (batch * heads)) if deterministic else 1
-    scratch = [_floats(query, copies, rows, heads, _padded_head(query))]
-    if heads != key.size(-2):
-        scratch += [one.new_empty(*one.shape[:-2], heads, one.size(-1)) for one in (key, value)]
-    _launch("flash_attention_2_backward", inputs, keys, [*gradients, row_sums, *scratch], causal)
-    return [*gradients, row_sums]
+    if sequences:
+        row_sums = _floats(query, heads, query.size(0) + _ROW_BLOCK * sequences)
+    else:
+        row_sums = _floats(query, query.size(0), heads, _round_up(query.size(1), _ROW_BLOCK))
+    facts = {"sequences": sequences, "longest_key": keys, "is_causal": causal}
+    results = [*gradients, row_sums]
+    _launch("flash_attention_2_backward", inputs, results, **facts, in_order=deterministic)
+    return results
 
 
 def bwd(*arguments: Any) -> list[Tensor]:
     _slopes, _dropout, _scale, causal, _left, _right, _softcap, deterministic = arguments[9:17]
-    query, key = arguments[1:3]
-    batch = query.size(0)
-    rows = batch * _round_up(query.size(1), _ROW_BLOCK)
-    return _backward(arguments[:9], batch, rows, key.size(1), causal, deterministic)
+    return _backward(arguments[:9], 0, arguments[2].size(1), causal, deterministic)
 
 
 def varlen_bwd(*arguments: Any) -> list[Tensor]:
     offsets, keys, causal, deterministic = (arguments[index] for index in (9, 13, 17, 21))
-    batch = offsets.numel() - 1
-    rows = arguments[1].size(0) + _ROW_BLOCK * batch
-    return _backward(arguments[:9], batch, rows, int(keys), causal, deterministic)
+    return _backward(arguments[:9], offsets.numel() - 1, int(keys), causal, deterministic)

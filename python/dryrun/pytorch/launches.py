@@ -31,11 +31,15 @@ def launch(name: str, reads: Iterable[Tensor], writes: Iterable[Tensor]) -> None
 
 
 def launch_attention(
-    name: str, query: Tensor, key: Tensor, value: Tensor, writes: Iterable[Tensor], causal: bool
+    name: str, inputs: Iterable[Tensor], writes: Iterable[Tensor], **facts: int
 ) -> None:
-    """The inputs are [batch, heads, tokens, size], from which the kernel's time follows."""
-    arguments = "Tensor query, Tensor key, Tensor value, Tensor(a!)[] writes, bool is_causal"
-    _operator(name, arguments)(query, key, value, list(writes), causal)
+    """The inputs are the query, key and value, as [batch, heads, tokens, size].
+
+    The record called `name` gives the time and the scratch memory, from these and from `facts`.
+    """
+    arguments = ["Tensor query, Tensor key, Tensor value, Tensor(a!)[] writes"]
+    arguments += [f"int {fact}" for fact in facts]
+    _operator(name, ", ".join(arguments))(*inputs, list(writes), *map(int, facts.values()))
 
 
 def run_own_kernels(namespace: str) -> Patch:

@@ -56,6 +56,11 @@ SCRIPT = """
     packed = [x.flatten(0, 1) for x in tensors]
     rest = None, 5000, 5000, 0.0, 1.0, False, *options[2:], None
     measure("varlen backward", lambda: flash.varlen_bwd(*packed, ends, ends, *rest))
+    one, cache = half(1, 1, 32, 128), half(1, 16384, 8, 128)
+    rest = *[None] * 10, 1.0, True, -1, -1, 0.0, False, 0
+    measure("decoding", lambda: flash.fwd_kvcache(one, cache, cache, *rest))
+    by_heads = [x.detach().transpose(1, 2) for x in (one, cache, cache)]
+    measure("flex decoding", lambda: fused(*by_heads, enable_gqa=True))
     measure("flash in fp32", lambda: flash.fwd(q.float(), k, k, None, None, *options))
 
     @torch.library.custom_op("flash_attn::backward", mutates_args=())
@@ -65,7 +70,7 @@ SCRIPT = """
     operator.register_fake(lambda query: query.new_empty(0))
     measure("through an operator", lambda: operator(q.detach()))
 
-    if importlib.util.find_spec("liger_kernel"):
+    if all(map(importlib.util.find_spec, ("triton", "liger_kernel"))):
         from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
         a, b = half(4096, 4096), half(4096, 4096)
@@ -134,6 +139,16 @@ def test_flash_attention_takes_the_buffers_of_its_source(facts):
     assert "only support fp16 and bf16" in facts["flash in fp32"]
 
 
+def test_decoding_splits_the_keys_and_keeps_a_result_for_each_part(facts):
+    # Eight key heads on 264 half-cores: 32 parts are busiest, and nothing fewer comes within 85%.
+    # Inductor's rule, twice the cores for each key head, also gives 32.
+    statistic, results = 32 * 32 * 4, 32 * 32 * 128 * 4
+    assert facts["decoding"][1] - facts["decoding"][0] == statistic + results
+    # Beside the output: two numbers for each query, and the four tensors of a full block mask.
+    assert facts["flex decoding"][1] == 32 * 128 * 2 + 6 * 512 + 2 * statistic + results
+
+
+@needs("triton")
 @needs("liger_kernel")
 def test_a_liger_kernel_keeps_only_its_output(facts):
     assert facts["liger"] == [32 * MIB] * 2

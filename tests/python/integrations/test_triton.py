@@ -6,7 +6,7 @@ import torch
 from dryrun import runs
 from dryrun.integrations.triton.writes import written_parameters
 
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", reason="this build of PyTorch comes without Triton")
 tl = triton.language
 MIB = 2**20
 

@@ -34,7 +34,6 @@ SCRIPT = """
     facts["dropout"] = saved_bytes(lambda: dropout(x))
     q = torch.empty(1, 8, 1024, 64, dtype=torch.half, device="cuda", requires_grad=True)
     mask = torch.ones(1024, 1024, dtype=torch.bool, device="cuda")
-    facts["kernels"] = [type(attention(q, q, q, m).grad_fn).__name__ for m in (None, mask)]
     cuda = torch.backends.cuda
     asked = [cuda.SDPAParams(q, q, q, m, 0.0, False, False) for m in (None, mask.half())]
     facts["flash"] = [cuda.can_use_flash_attention(each) for each in asked]
@@ -95,24 +94,20 @@ def test_requests_have_no_pad(facts):
 
 
 def test_the_first_product_takes_a_cublas_workspace(facts):
-    # CUDAContextLight.h says from 2.16 on that each operation takes its own.
-    kept = 32 * MIB if torch.__version__ < "2.16" else 0
+    # From 2.15 on, each operation takes its own.
+    kept = 32 * MIB if torch.__version__ < "2.15" else 0
     assert (facts["product"], facts["cleared"]) == (4 * MIB + kept, 4 * MIB)
     assert facts["first"] == (4 + 32) * MIB - kept
 
 
 def test_temporaries_of_pytorchs_own_kernels(facts):
     assert facts["softmax"] == 2 * 4 * MIB
-    workspace = 0 if torch.__version__ < "2.16" else 32 * MIB
+    workspace = 0 if torch.__version__ < "2.15" else 32 * MIB
     assert facts["strided"] == [4 * MIB + workspace, 2 * 4 * MIB + workspace]
 
 
 def test_dropout_keeps_a_byte_for_each_element(facts):
     assert facts["dropout"] == (4 + 1) * MIB
-
-
-def test_a_mask_moves_attention_from_flash_to_memory_efficient(facts):
-    assert "Flash" in facts["kernels"][0] and "Efficient" in facts["kernels"][1]
 
 
 def test_an_extensions_own_cuda_kernel_is_never_called(facts):

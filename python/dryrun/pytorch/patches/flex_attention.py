@@ -1,6 +1,5 @@
 """flex_attention and its block masks, with the buffers that Inductor's kernels for them take."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ _VALIDATE = "torch.nn.attention.flex_attention:_validate_device"
 # The last CANN whose torch_npu keeps NPU tensors out.
 _LAST_CANN_WITHOUT = 9.1
 _SMALLEST_HEAD = 16
-# Fewer queries than this get the decoding kernel, which splits the keys among the cores.
-_DECODING_QUERIES = 128
 
 
 def fuse(graph: fx.GraphModule) -> None:
@@ -80,19 +77,10 @@ def _laid_out_like(tensor: Tensor, *shape: int) -> Tensor:
     return torch.empty_permuted(shape, [*order, 3], dtype=tensor.dtype, device=tensor.device)
 
 
-def _key_splits(query: Tensor, key: Tensor, options: dict[str, Any]) -> int:
-    """0 unless the decoding kernel runs."""
-    if (
-        not query.is_cuda
-        or query.size(2) >= _DECODING_QUERIES
-        or (query.size(1) // key.size(1)).bit_count() != 1
-        or options.get("FORCE_USE_FLEX_ATTENTION")
-        or options.get("OUTPUT_MAX")
-        or options.get("BACKEND", "AUTO") not in ("AUTO", "TRITON_DECODE")
-    ):
-        return 0
-    shared_out = runs.current().profile.cores // (query.size(0) * key.size(1)) * 2
-    return int(options.get("SPLIT_KV", max(shared_out, 1)))
+def _allows_decoding_kernel(options: dict[str, Any]) -> bool:
+    return options.get("BACKEND", "AUTO") in ("AUTO", "TRITON_DECODE") and not (
+        options.get("FORCE_USE_FLEX_ATTENTION") or options.get("OUTPUT_MAX")
+    )
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -101,14 +89,15 @@ class _FusedAttention(torch.autograd.Function):
         ctx: Any, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor, *captured: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows = query.shape[:3]
-        floats = functools.partial(query.new_empty, dtype=torch.float32)
-        partial = []
-        if splits := _key_splits(query, key, options):
-            partial = [floats(splits, *rows, size) for size in (1, 1, value.size(3))]
-        logsumexp, maxima = floats(rows), floats(rows)
+        logsumexp, maxima = (query.new_empty(rows, dtype=torch.float32) for _ in range(2))
         output = _laid_out_like(query, *rows, value.size(3))
-        written = [output, logsumexp, maxima, *partial]
-        launches.launch_attention("flex_attention", query, key, value, written, causal=False)
+        launches.launch_attention(
+            "flex_attention",
+            (query, key, value),
+            (output, logsumexp, maxima),
+            may_decode=_allows_decoding_kernel(options),
+            num_splits=options.get("SPLIT_KV", 0),
+        )
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(maxima)
         tensors = [item if isinstance(item, Tensor) else None for item in captured]
@@ -117,12 +106,10 @@ class _FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        query, key, value, output, logsumexp, *captured = ctx.saved_tensors
+        query, key, value, output, _logsumexp, *captured = ctx.saved_tensors
         # A compiled graph takes dense gradients, and that of a sum is one expanded number.
         if gradient is None or 0 in gradient.stride():
             gradient = torch.zeros_like(output)
-        row_sums = torch.empty_like(logsumexp)
-        launches.launch("flex_row_sums", [output, gradient], [row_sums])
         inputs = (query, key, value)
         gradients = [_laid_out_like(one, query.size(0), *one.shape[1:]) for one in inputs]
         sums = {
@@ -130,8 +117,7 @@ class _FusedAttention(torch.autograd.Function):
             for index, tensor in enumerate(captured)
             if ctx.needs_input_grad[4 + index]
         }
-        written = [*gradients, *sums.values()]
-        launches.launch_attention("flex_attention_backward", *inputs, written, causal=False)
+        launches.launch_attention("flex_attention_backward", inputs, [*gradients, *sums.values()])
         # Autograd sums over a batch that the keys lack, and casts the sums.
         return None, *gradients, *map(sums.get, range(len(captured)))
 
