@@ -125,7 +125,7 @@ absl::Status Device::OutOfMemory(Bytes requested, const Context& context,
 
 absl::Status Device::Launch(const Kernel& kernel, const Context& context) {
   if (kernel.uses_blas) DRYRUN_RETURN_IF_ERROR(EnsureBlasWorkspace(context));
-  if (!kernel.requests.empty()) {
+  if (!kernel.requests.empty() && !options_.separate_workspaces) {
     DRYRUN_RETURN_IF_ERROR(MakeRequests(kernel.requests, context));
   } else if (kernel.workspace > 0) {
     DRYRUN_RETURN_IF_ERROR(UseWorkspace(kernel.workspace, context));
