@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dryrun import _core, messages, session
-from dryrun.commands import diff, doctor, fit, plan, run
+from dryrun.commands import calibrate, diff, doctor, fit, plan, run
 from dryrun.errors import SetupError
 from dryrun.job import environment
 from dryrun.reports import snapshots
@@ -74,6 +74,7 @@ dryrun.add_command(run.run)
 dryrun.add_command(fit.command(run.run))
 dryrun.add_command(plan.plan)
 dryrun.add_command(diff.diff)
+dryrun.add_command(calibrate.calibrate)
 dryrun.add_command(doctor.doctor)
 
 
