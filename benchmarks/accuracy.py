@@ -1,4 +1,7 @@
-"""Compares dry runs with real cards, and writes the tables of docs/accuracy.md."""
+"""Compares dry runs with real cards, and writes the tables of docs/accuracy.md.
+
+The whole programs run in any clone. The traces and profiles are skipped where they are missing.
+"""
 
 import argparse
 import csv
@@ -14,8 +17,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import profile_requests
+
 ROOT = Path(__file__).parent.parent
 GROUND_TRUTH = ROOT.parent / "shared/ground-truth"
+FIGURES = ROOT / "benchmarks/programs/figures.csv"
 MIB = 2**20
 
 
@@ -40,24 +46,20 @@ def compared(real: int, ours: int) -> list[str]:
     return [f"{real:,}", f"{ours:,}", "none" if ours == real else error]
 
 
-def programs(figures: Path, folder: Path) -> str:
+def programs(figures: Path) -> str:
     rows = []
     with figures.open(newline="", encoding="utf-8-sig") as file:
         for row in csv.DictReader(file):
-            program = str(folder / row["program"])
-            rank = first_rank(
-                "run", "--device", row["device"], program, *shlex.split(row["arguments"])
-            )
-            name = f"{row['program']} {row['arguments']}".strip()
-            facts = [
-                f"`{name}`",
-                row["device"],
-                row["counter"].split("_")[1],
-                row["grade"],
-                row["source"],
+            options = [
+                f"--{key}={row[key]}" for key in ("device", "stack", "cards") if row.get(key)
             ]
+            program = str(figures.parent / row["program"])
+            rank = first_rank("run", *options, program, *shlex.split(row["arguments"]))
+            name = f"{row['program']} {row['arguments']}".strip()
+            card = ", ".join(filter(None, (row["device"], row.get("stack"))))
+            facts = [f"`{name}`", card, row["counter"].split("_")[1], row["grade"]]
             rows.append(facts + compared(int(row["bytes"]), int(rank[row["counter"]])))
-    return table("Program,Card,Peak,Grade,Source,Real bytes,Dry run,Error", rows)
+    return table("Program,Card,Peak,Grade,Real bytes,Dry run,Error", rows)
 
 
 def traces() -> str:
@@ -77,35 +79,24 @@ def traces() -> str:
     return table("Trace,Starts,Addresses,Segment events,First divergence", rows)
 
 
-def held_out() -> str:
-    with (GROUND_TRUTH / "ascend-profiles/cnn-ddp-rank0/operator_memory.csv").open() as file:
-        recorded = [row for row in csv.DictReader(file) if row["Allocation Time(us)"].strip()]
-    rank = first_rank("run", "--cards", "2", str(ROOT / "benchmarks/programs/alexnet_ddp.py"))
-    rows = []
-    for counter in ("allocated", "reserved"):
-        real = max(float(row[f"Allocation Total {counter.title()}(MB)"]) for row in recorded)
-        rows.append([counter, *compared(round(real * MIB), int(rank[f"peak_{counter}_bytes"]))])
-    return table("Peak,Real bytes,Dry run,Error", rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", type=Path, help="print the table for a file from capture.py")
     figures = parser.parse_args().figures
     if figures is not None:
-        print(programs(figures, figures.parent), end="")
+        print(programs(figures), end="")
         return
-    if not GROUND_TRUTH.is_dir():
-        sys.exit(f"the measurements are missing: {GROUND_TRUTH}")
     # The NVIDIA recordings are from releases that keep cuBLAS's workspace.
     os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
     page = ROOT / "docs/accuracy.md"
     text = page.read_text()
-    for name, content in {
-        "programs": programs(GROUND_TRUTH / "figures.csv", GROUND_TRUTH / "programs"),
-        "traces": traces(),
-        "held-out": held_out(),
-    }.items():
+    tables = {"programs": programs(FIGURES)}
+    if GROUND_TRUTH.is_dir():
+        tables["traces"] = traces()
+        tables["requests"] = profile_requests.table(profile_requests.compare_all())
+    else:
+        print(f"skipped the traces and profiles: {GROUND_TRUTH} is missing", file=sys.stderr)
+    for name, content in tables.items():
         print(content)
         before, marker, after = text.partition(f"<!-- {name} -->\n")
         text = before + marker + content + re.sub(r"\A(\|.*\n)*", "", after)

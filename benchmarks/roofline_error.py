@@ -4,20 +4,21 @@ Usage: python benchmarks/roofline_error.py [FOLDER]
 """
 
 import collections
-import csv
+import math
 import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dryrun import session
+from dryrun.recordings import folder
+from dryrun.recordings.folder import Kernel, Tensor
 
 PROFILES = Path(__file__).resolve().parents[2] / "shared/ground-truth/ascend-profiles"
 # The recordings do not name their cards. These have the recorded core counts and memory speeds.
 CARDS = {"llm-rank0": "910b4", "cnn-ddp-rank0": "910b2"}
 
-ELEMENT_BYTES = {"DT_BF16": 2, "FLOAT16": 2, "UINT16": 2, "FLOAT": 4, "INT32": 4, "INT64": 8}
 # Kernels that the model treats specially, by PyTorch's names. The rest read their inputs and write
 # their outputs.
 OPERATORS = {
@@ -36,8 +37,6 @@ FAMILIES = {"mm": "matrix products", "npu": "attention", "convolution": "convolu
 # CANN runs these inside other operators. The simulator never sees them, so they count as missed.
 HIDDEN = ("TransData", "MemSet")
 
-Tensor = tuple[list[int], int]
-
 
 class Timing(NamedTuple):
     family: str
@@ -45,64 +44,53 @@ class Timing(NamedTuple):
     measured: float
 
 
-def tensors(row: dict[str, str], side: str) -> list[Tensor]:
-    if row[f"{side} Shapes"] == "N/A":
-        return []
-    pairs = zip(
-        row[f"{side} Shapes"].strip('"').split(";"),
-        row[f"{side} Data Types"].split(";"),
-        strict=False,
-    )
-    return [
-        ([int(size) for size in shape.split(",")], ELEMENT_BYTES.get(dtype, 1))
-        for shape, dtype in pairs
-        if shape
-    ]
-
-
 def plain_weight(fractal: Tensor) -> Tensor:
     """A FRACTAL_Z weight with its output channels first."""
-    (rows, groups, channels, columns), size = fractal
-    return [groups * channels, rows * columns], size
+    rows, groups, channels, columns = fractal.shape
+    return Tensor((groups * channels, rows * columns), fractal.dtype)
 
 
-def operands(row: dict[str, str]) -> tuple[list[Tensor], list[Tensor]]:
-    """A kernel's tensors as PyTorch's operator would have them."""
-    inputs, outputs = tensors(row, "Input"), tensors(row, "Output")
-    kind = row["Type"]
-    if kind.startswith("MatMul"):
+def operands(kernel: Kernel) -> tuple[dict[str, Any], list[Tensor]]:
+    """A kernel's arguments and results as PyTorch's operator would have them."""
+    inputs, outputs = ([x for x in side if x.shape] for side in (kernel.inputs, kernel.outputs))
+    names = [f"input{i}" for i in range(len(inputs))]
+    others: dict[str, Any] = {"overload": ""}
+    if kernel.type.startswith("MatMul"):
         # The recording has a transposed matrix as it is stored.
-        (shape, size), rows = inputs[0], outputs[0][0][0]
-        inputs = [([rows, shape[0] * shape[1] // rows], size), *inputs[1:]]
-    elif kind == "Conv2D":
-        inputs[1] = plain_weight(inputs[1])
-    elif kind == "Conv2DBackpropFilter":
-        inputs = [inputs[2], inputs[0], plain_weight(outputs[0])]
-    elif kind == "Conv2DBackpropInput":
-        inputs = [inputs[2], outputs[0], plain_weight(inputs[1])]
-    elif kind == "ZerosLike":
+        (rows, columns), dtype = outputs[0]
+        depth = math.prod(inputs[0].shape) // rows
+        inputs = [*inputs[2:], Tensor((rows, depth), dtype), Tensor((depth, columns), dtype)]
+    elif kernel.type.startswith("FlashAttention"):
+        names[:3] = "query", "key", "value"
+        # The language model's attention is causal, and laid out as sequence, batch, heads.
+        others = {"input_layout": "SBH", "head_num": inputs[0].shape[-1] // 128, "sparse_mode": 2}
+    elif kernel.type == "Conv2D":
+        names, inputs[1] = ["input", "weight", "bias"], plain_weight(inputs[1])
+    elif kernel.type.startswith("Conv2DBackprop"):
+        names = ["grad_output", "input", "weight"]
+        if kernel.type.endswith("Filter"):
+            inputs = [inputs[2], inputs[0], plain_weight(outputs[0])]
+        else:
+            inputs = [inputs[2], outputs[0], plain_weight(inputs[1])]
+    elif kernel.type == "ZerosLike":
         outputs = []
-    elif kind == "Slice":
+    elif kernel.type == "Slice":
         # PyTorch's copy is given the view.
         inputs = outputs
-    return inputs, outputs
+    return {name: x._asdict() for name, x in zip(names, inputs, strict=False)} | others, outputs
 
 
-def timings(folder: Path) -> Iterator[Timing]:
+def timings(path: Path) -> Iterator[Timing]:
     """Without collectives: their sizes were not recorded, and their durations include waiting."""
-    simulator = session.Run(session.Options(device=CARDS[folder.name])).simulator
-    with (folder / "kernel_details.csv").open(newline="") as file:
-        for row in csv.DictReader(file):
-            if row["Type"].startswith("hcom"):
-                continue
-            measured = float(row["Duration(us)"]) / 1e6
-            if row["Type"] in HIDDEN:
-                yield Timing("kernels inside CANN", 0, measured)
-                continue
-            name = OPERATORS.get(row["Type"], row["Type"])
-            # The language model's attention is causal, and laid out as sequence, batch, heads.
-            estimated = simulator.kernel_seconds(name, *operands(row), "SBH", True)
-            yield Timing(FAMILIES.get(name.partition("_")[0], "the rest"), estimated, measured)
+    simulator = session.Run(session.Options(device=CARDS[path.name])).simulator
+    for kernel in folder.read(path).kernels:
+        if kernel.type in HIDDEN:
+            yield Timing("kernels inside CANN", 0, kernel.seconds)
+            continue
+        name = OPERATORS.get(kernel.type, kernel.type)
+        arguments, outputs = operands(kernel)
+        estimated = simulator.prepare(name, arguments, [x._asdict() for x in outputs])["seconds"]
+        yield Timing(FAMILIES.get(name.partition("_")[0], "the rest"), estimated, kernel.seconds)
 
 
 def table(profiles: Path) -> str:
