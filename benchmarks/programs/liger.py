@@ -70,24 +70,11 @@ def group_norm(s: Sizes) -> Program:
     return layer(norm, leaf(s.M, s.C, s.H, dtype=s.dtype), [data(s.C), data(s.C)])
 
 
-class Square(torch.autograd.Function):
-    """x.pow(2) in the releases that were measured, whose derivative has one more temporary."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return x.pow(2)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        # C++ frees the temporaries of an expression at its end.
-        power = ctx.saved_tensors[0].pow(1)
-        return gradients[0] * (2 * power)
-
-
 def root_mean_square(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
-    squares = Square.apply(wide).mean(-1, keepdim=True)
+    squares = wide.pow(2).mean(-1, keepdim=True)
+    # The releases that were measured divide a mean's gradient after expanding it, so it is dense.
+    squares.grad_fn.register_hook(lambda gradients, _: (gradients[0].contiguous(),))
     return weight * (wide * (squares + 1e-6).rsqrt()).to(x.dtype)
 
 
