@@ -6,9 +6,18 @@ from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.testing import assert_close
 
+import dryrun
+
 npu = torch.ops.npu
 ROUTES = [[1, 0], [2, 1], [0, 2], [1, 2]]
 TARGETS = [0, 3, -100, 2]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _outer_run():
+    """A run starts far sooner inside another."""
+    with dryrun.simulate():
+        yield
 
 
 def on(x, values, **options):
@@ -128,7 +137,46 @@ def unpaged(q, k, v):
     return attention(*map(by_heads, (q, k, v))).transpose(1, 2).flatten(2)
 
 
+def through_atb(q, k, v):
+    """Five tokens are written to the cache's second page, and then attended to."""
+    caches, output = [k.new_zeros(2, 128, 2, 16) for _ in "kv"], torch.empty_like(q)
+    slots = torch.arange(128, 133, device=q.device).int()
+    torch.ops.atb._npu_reshape_and_cache(k, v, *caches, slots)
+    places = on(q, [[1]], dtype=torch.int32), torch.tensor([5], dtype=torch.int32)
+    torch.ops.atb._npu_paged_attention(q, *caches, 2, 2, 0.25, *places, output)
+    return output
+
+
+def int8(x):
+    return (4 * x).round().to(torch.int8)
+
+
 FOR_INFERENCE = {
+    "atb": (
+        through_atb,
+        lambda *x: attention(*(each.transpose(0, 1) for each in x)).transpose(0, 1),
+        [(1, 2, 16), (5, 2, 16), (5, 2, 16)],
+    ),
+    "mrope": (
+        lambda q, table: npu.npu_mrope(on(q, [2, 0]), q, q, table, 64)[0],
+        lambda q, table: rotated(q, *(half.repeat(1, 2) for half in table[[2, 0]].chunk(2, 1))),
+        [(2, 64), (3, 64)],
+    ),
+    "quant_matmul": (
+        lambda x, w, s: npu.npu_quant_matmul(int8(x), int8(w), s.float(), output_dtype=torch.half),
+        lambda x, w, s: int8(x).float() @ int8(w).float() * s,
+        [(3, 32), (32, 16), (16,)],
+    ),
+    "weight_quant": (
+        lambda x, w, s: npu.npu_weight_quant_batchmatmul(x, int8(w), s),
+        lambda x, w, s: x @ (int8(w) * s).half().float(),
+        [(3, 32), (32, 16), (16,)],
+    ),
+    "routing": (
+        lambda x: npu.npu_moe_init_routing_v2(x, on(x, ROUTES, dtype=torch.int32), expert_num=3)[0],
+        lambda x: x[[0, 2, 0, 1, 3, 1, 2, 3]],
+        [(4, 16)],
+    ),
     "paged_attention": (paged, unpaged, [(1, 1, 32), (2, 128, 32), (2, 128, 32)]),
     "prompt_attention": (
         lambda *x: npu.npu_prompt_flash_attention(

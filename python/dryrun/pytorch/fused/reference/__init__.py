@@ -6,7 +6,18 @@ from dryrun.pytorch.fused.reference import (
     experts,
     layers,
     optimizers,
+    quantisation,
     recurrent,
+    serving,
 )
 
-__all__ = ["attention", "cuda_attention", "experts", "layers", "optimizers", "recurrent"]
+__all__ = [
+    "attention",
+    "cuda_attention",
+    "experts",
+    "layers",
+    "optimizers",
+    "quantisation",
+    "recurrent",
+    "serving",
+]

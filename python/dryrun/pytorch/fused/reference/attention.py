@@ -1,6 +1,7 @@
 """torch_npu's attention. Layouts: B batch, S sequence, N heads, D size, H = N * D, T all tokens."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Any
@@ -13,6 +14,8 @@ from dryrun.pytorch.fused.reference.softmax_attention import Attended, Dropout, 
 
 # The statistics repeat each value this often.
 _LANES = 8
+_V2_NAMES = {"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"}
+_SAVED = "softmax_in seed offset numels softmax_layout"
 
 
 def _order(layout: str) -> str:
@@ -116,7 +119,13 @@ class _Training:
         )
 
 
-@reference("npu_fusion_attention", "npu_fusion_attention_v3", ignores="seed offset")
+@reference(
+    "npu_fusion_attention",
+    "npu_fusion_attention_v2",
+    "npu_fusion_attention_v3",
+    ignores="seed offset",
+    renames=_V2_NAMES,
+)
 def _fusion_attention(
     query: Tensor,
     key: Tensor,
@@ -153,11 +162,7 @@ def _fusion_attention(
     return output, *statistics, *[torch.empty(0)] * 3
 
 
-@reference(
-    "npu_fusion_attention_grad",
-    "npu_fusion_attention_grad_v3",
-    ignores="softmax_in seed offset numels softmax_layout",
-)
+@reference("npu_fusion_attention_grad", "npu_fusion_attention_grad_v3", ignores=_SAVED)
 def _fusion_attention_backward(
     query: Tensor,
     key: Tensor,
@@ -198,7 +203,15 @@ def _fusion_attention_backward(
     return gradients(output, [query, key, value, pse, sink], dy)
 
 
-def _from_pages(cache: Tensor, pages: Tensor, heads: int, length: int) -> Tensor:
+@reference("npu_fusion_attention_grad_v2", ignores=_SAVED, renames=_V2_NAMES)
+@functools.wraps(_fusion_attention_backward)
+def _fusion_attention_backward_v2(**named: Any) -> Any:
+    """The gradients of the two rope inputs come before the sink's."""
+    *others, sink = _fusion_attention_backward(**named)
+    return *others, None, None, sink
+
+
+def from_pages(cache: Tensor, pages: Tensor, heads: int, length: int) -> Tensor:
     """The cache is [pages, tokens, H] or [pages, N, tokens, D]."""
     require(cache.dim() in (3, 4), "this layout of the cache")
     cache = cache if cache.dim() == 4 else cache.unflatten(-1, (heads, -1)).transpose(1, 2)
@@ -212,8 +225,18 @@ def _lengths(given: Any, batch: int, whole: int) -> list[int]:
     return (listed * batch)[:batch] if listed else [whole] * batch
 
 
-@reference("npu_fused_infer_attention_score", ignores="block_size softmax_lse_flag")
-def infer_attention(
+@reference(
+    "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_v2",
+    ignores="block_size softmax_lse_flag return_softmax_lse workspace",
+    renames={
+        "actual_seq_qlen": "actual_seq_lengths",
+        "actual_seq_kvlen": "actual_seq_lengths_kv",
+        "num_query_heads": "num_heads",
+        "softmax_scale": "scale",
+    },
+)
+def _infer_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -231,6 +254,8 @@ def infer_attention(
     sparse_mode: int,
     query_rope: Tensor | None = None,
     key_rope: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
+    out: list[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     require(key.is_floating_point() and key.itemsize > 1, "quantised keys")
     layout, _, written = input_layout.partition("_")
@@ -267,14 +292,19 @@ def infer_attention(
             keys, values = (each[row : row + 1, :, key_span] for each in (key, value))
         else:
             pages = block_table[item], key_heads, key_span.stop
-            keys, values = _from_pages(key, *pages), _from_pages(value, *pages)
+            keys, values = from_pages(key, *pages), from_pages(value, *pages)
         queries = query[row : row + 1, :, span]
         if shape := (queries.numel() and keys.numel() and (queries.shape[2], keys.shape[2], item)):
             bias = None if pse_shift is None else _part(pse_shift, *shape)
-            result = attend(queries, keys, values, scale, hidden=masking.hidden(*shape), bias=bias)
+            hidden, sink = masking.hidden(*shape), learnable_sink
+            result = attend(queries, keys, values, scale, hidden=hidden, bias=bias, sink=sink)
             output[row, :, span], logsumexp[row, :, span] = result.output[0], result.logsumexp[0]
     rows = _to_layout(logsumexp, "TND") if is_packed else logsumexp
-    return _to_layout(output, written or layout), rows
+    results = _to_layout(output, written or layout), rows
+    for target, result in zip(out or [], results, strict=False):
+        if target.numel() == result.numel():
+            target.copy_(result.reshape(target.shape))
+    return results
 
 
 @reference("npu_prompt_flash_attention")
@@ -296,7 +326,7 @@ def _prompt_attention(
 ) -> Tensor:
     tensors = query, key, value, pse_shift, atten_mask, actual_seq_lengths, actual_seq_lengths_kv
     settings = scale_value, pre_tokens, next_tokens, input_layout, num_key_value_heads, sparse_mode
-    return infer_attention(*tensors, None, num_heads, *settings)[0]
+    return _infer_attention(*tensors, None, num_heads, *settings)[0]
 
 
 @reference("npu_incre_flash_attention", ignores="block_size")
@@ -315,4 +345,4 @@ def _incremental_attention(
 ) -> Tensor:
     tensors = query, key, value, pse_shift, atten_mask, None, actual_seq_lengths, block_table
     settings = scale_value, 0, 0, input_layout, num_key_value_heads, 0
-    return infer_attention(*tensors, num_heads, *settings)[0]
+    return _infer_attention(*tensors, num_heads, *settings)[0]

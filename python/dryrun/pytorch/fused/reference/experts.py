@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dryrun.pytorch.fused.reference.quantisation import dynamic
 from dryrun.pytorch.fused.reference.registry import gradients, reference, require, wide
 
 
@@ -37,6 +38,7 @@ def _grouped_matmul(
     group_list_type: int | None,
 ) -> list[Tensor]:
     require(weight[0].dtype != torch.int32, "packed int4 weights")
+    require(group_type != 2 or split_item in (2, 3), "several results with group_type=2")
     require(not scale or scale[0].is_floating_point(), "packed scales")
     is_split = len(x) == 1 and group_list is not None and len(group_list) > 0
     sizes = _group_sizes(group_list, group_list_type) if is_split else []
@@ -66,22 +68,91 @@ def _grouped_matmul(
     return [whole * per_token_scale[0][:, None] if per_token_scale else whole]
 
 
-def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+@reference("npu_grouped_matmul_add_")
+def _accumulate_groups(
+    x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int | None, self: Tensor
+) -> Tensor:
+    sizes = _group_sizes(group_list, group_list_type)
+    pairs = zip(*(wide(each[: sum(sizes)]).split(sizes) for each in (x, weight)), strict=True)
+    return self.add_(torch.stack([left.T @ right for left, right in pairs]).view(self.shape))
+
+
+def _top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Of equal scores, the first wins."""
     values, indices = scores.sort(dim=-1, descending=True, stable=True)
     return values[..., :k], indices[..., :k]
 
 
-def inverse(order: Tensor) -> Tensor:
+def _inverse(order: Tensor) -> Tensor:
     return order.flatten().argsort()
 
 
 @reference("npu_moe_gating_top_k_softmax")
 def _gating(x: Tensor, finished: Tensor | None, k: int) -> tuple[Tensor, ...]:
-    odds, experts = top(wide(x).softmax(-1), k)
+    odds, experts = _top(wide(x).softmax(-1), k)
     if finished is not None:
         experts = experts.masked_fill(finished[..., None], x.shape[-1])
     return odds, experts, torch.arange(odds.numel()).view(k, -1).T
+
+
+@reference("npu_moe_gating_top_k")
+def _grouped_gating(
+    x: Tensor,
+    k: int,
+    bias: Tensor | None,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+    norm_type: int,
+    out_flag: bool,
+    routed_scaling_factor: float,
+    eps: float,
+) -> Any:
+    """The bias, and the choice of groups, decide which experts win and not their weights."""
+    require(norm_type in (0, 1), f"norm_type {norm_type}")
+    odds = wide(x).sigmoid() if norm_type else wide(x).softmax(-1)
+    groups = (odds if bias is None else odds + bias).unflatten(-1, (group_count, -1))
+    if group_count > 1:
+        merits = groups.topk(2 if group_select_mode else 1).values.sum(-1)
+        chosen = torch.zeros_like(merits, dtype=torch.bool).scatter(-1, _top(merits, k_group)[1], 1)
+        groups = groups.masked_fill(~chosen[..., None], -torch.inf)
+    experts = _top(groups.flatten(-2), k)[1]
+    weights = odds.gather(-1, experts)
+    weights = weights / (weights.sum(-1, keepdim=True) + eps) if norm_type else weights
+    return weights * routed_scaling_factor, experts, odds if out_flag else None
+
+
+@reference("npu_moe_init_routing_v2", ignores="expert_capacity")
+def _init_routing_v2(
+    x: Tensor,
+    expert_idx: Tensor,
+    scale: Tensor | None,
+    active_num: int,
+    expert_num: int,
+    expert_tokens_num_type: int,
+    expert_tokens_num_flag: bool,
+    quant_mode: int,
+    active_expert_range: list[int],
+    row_idx_type: int,
+) -> Any:
+    """A choice outside the active experts gets no row, and -1 for its place."""
+    require(quant_mode in (-1, 1) and expert_tokens_num_type < 2, "this mode")
+    first, end = active_expert_range or (0, expert_num)
+    choices = expert_idx.flatten().long()
+    is_active = (choices >= first) & (choices < end) if end > 0 else choices >= 0
+    order = choices.masked_fill(~is_active, choices.max() + 1).argsort(stable=True)
+    has_row, sources = is_active[order], order // expert_idx.shape[-1]
+    places = order.where(has_row, -1) if row_idx_type else _inverse(order).where(is_active, -1)
+    counts = (choices[is_active] - first).bincount(minlength=max(end - first, 0))
+    kept = slice(active_num if active_num > 0 else None)
+    rows, scales = x[sources[kept]], None
+    if quant_mode == 1:
+        owners = (choices[order[kept]] - first).clamp(0, 0 if scale is None else len(scale) - 1)
+        rows, scales = dynamic(wide(rows) if scale is None else wide(rows) * scale[owners])
+    elif scale is not None:
+        scales = scale[sources[kept]]
+    counts = counts if expert_tokens_num_type else counts.cumsum(0)
+    return rows, places, counts if expert_tokens_num_flag else None, scales
 
 
 @reference("npu_moe_init_routing")
@@ -91,13 +162,13 @@ def _init_routing(
     experts, order = expert_idx.flatten().sort(stable=True)
     sources = row_idx.flatten()[order]
     kept = min(active_num, len(x)) * expert_idx.shape[-1]
-    return x[sources[:kept] % len(x)], inverse(sources), experts
+    return x[sources[:kept] % len(x)], _inverse(sources), experts
 
 
 @reference("npu_moe_token_permute")
 def _permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None) -> tuple[Tensor, Tensor]:
     order = indices.flatten().argsort(stable=True)
-    return tokens[order[: num_out_tokens or None] // (len(order) // len(tokens))], inverse(order)
+    return tokens[order[: num_out_tokens or None] // (len(order) // len(tokens))], _inverse(order)
 
 
 @reference("npu_moe_token_unpermute", ignores="restore_shape")
@@ -127,3 +198,23 @@ def _unpermute_backward(
         [permuted_tokens, probs],
         grad_unpermuted_tokens,
     )
+
+
+@reference("npu_moe_token_permute_with_routing_map", ignores="num_out_tokens")
+def _permute_by_map(tokens: Tensor, routing_map: Tensor, probs: Tensor | None) -> Any:
+    experts, sources = routing_map.T.nonzero(as_tuple=True)
+    odds = None if probs is None else probs[sources, experts]
+    return tokens[sources], odds, sources.argsort(stable=True)
+
+
+@reference("_moe_token_permute_with_routing_map_backward")
+def _permute_by_map_backward(
+    gradient: Tensor, probs_gradient: Tensor | None, sorted_indices: Tensor, routing_map: Tensor
+) -> Any:
+    of_tokens = wide(gradient)[sorted_indices.long()].view(len(routing_map), -1, gradient.shape[1])
+    if probs_gradient is None:
+        return of_tokens.sum(1), None
+    of_odds = torch.zeros(routing_map.T.shape).masked_scatter(
+        routing_map.T.bool(), wide(probs_gradient)
+    )
+    return of_tokens.sum(1), of_odds.T

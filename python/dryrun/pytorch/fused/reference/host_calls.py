@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from dryrun.pytorch.fused import dtypes
 from dryrun.pytorch.fused.reference import registry
 
 _WIDER = {
@@ -19,18 +20,16 @@ _WIDER = {
     torch.uint16: torch.int32,
     torch.uint32: torch.int64,
 }
-# In the order of PyTorch's numbers.
-_DTYPES = """uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128
-    bool qint8 quint8 qint32 bfloat16"""
 
 
 def run(name: str, overload: str, arguments: list[Any], device: int) -> Any:
     """Returns the results, or why there are none. The tensors are the host's."""
     operator, names, dtype_names = _find_operator(name, overload)
     named = dict(zip(names, arguments, strict=True))
-    for key in dtype_names:
-        named[key] = _dtype(named[key])
     try:
+        for key in dtype_names:
+            if named[key] is not None:
+                named[key] = getattr(torch, dtypes.name_of(named[key]))
         with registry.drawing_from(device):
             results = _implementation(operator)(**named)
     except IndexError:
@@ -49,13 +48,8 @@ def _find_operator(name: str, overload: str) -> tuple[Any, list[str], list[str]]
     namespace, _, short = name.partition("::")
     operator = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
     arguments = operator._schema.arguments
-    dtypes = [each.name for each in arguments if "ScalarType" in str(each.real_type)]
-    return operator, [each.name for each in arguments], dtypes
-
-
-def _dtype(number: int | None) -> Any:
-    names = _DTYPES.split()
-    return getattr(torch, names[number]) if number is not None and number < len(names) else number
+    dtype_names = [each.name for each in arguments if "ScalarType" in str(each.real_type)]
+    return operator, [each.name for each in arguments], dtype_names
 
 
 def _implementation(operator: Any) -> Callable[..., Any]:

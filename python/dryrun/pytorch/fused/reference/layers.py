@@ -216,7 +216,7 @@ def _cross_entropy(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
     )
-    return loss, logits.log_softmax(-1), torch.zeros_like(loss), logits.logsumexp(-1)
+    return loss, logits.log_softmax(-1)
 
 
 @reference("npu_cross_entropy_loss_backward", ignores="lse_for_zloss")
@@ -234,33 +234,46 @@ def _cross_entropy_backward(
     return gradients(lambda x: _cross_entropy(x, *settings)[0], [log_prob], grad_loss)[0]
 
 
-def smoothed(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | None) -> Tensor:
-    """With `group_index`, which holds each group's end, a group of rows has its own scales."""
-    if smooth_scales is None:
-        return wide(x)
-    if group_index is None:
-        return wide(x) * smooth_scales
-    rows = torch.arange(x.numel() // x.shape[-1])
-    groups = torch.searchsorted(group_index.long(), rows, right=True)
-    return wide(x) * smooth_scales[groups.clamp(max=len(smooth_scales) - 1)].view(x.shape)
-
-
-def quantised_by_row(x: Tensor) -> tuple[Tensor, Tensor]:
-    scale = x.abs().amax(-1, keepdim=True) / 127
-    return (x / scale).nan_to_num(0).round(), scale.squeeze(-1)
-
-
-@reference("npu_dynamic_quant")
-def _dynamic_quant(
-    input: Tensor, smooth_scales: Tensor | None, group_index: Tensor | None, dst_type: Any
-) -> tuple[Tensor, Tensor]:
-    require(dst_type in (None, torch.int8), "results other than int8")
-    return quantised_by_row(smoothed(input, smooth_scales, group_index))
+@reference("npu_clipped_swiglu")
+def _clipped_swiglu(
+    x: Tensor, dim: int, alpha: float, limit: float, bias: float, interleaved: bool
+) -> Tensor:
+    require(not interleaved or dim % x.dim() == x.dim() - 1, "interleaving along this dimension")
+    gate, linear = (
+        wide(x).unflatten(-1, (-1, 2)).unbind(-1) if interleaved else wide(x).chunk(2, dim)
+    )
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (linear.clamp(-limit, limit) + bias)
 
 
 @reference("npu_bmmV2", ignores="output_sizes")
 def _product(x: Tensor, mat2: Tensor) -> Tensor:
     return wide(x) @ wide(mat2)
+
+
+@reference("_bmm_v2_backward")
+def _product_backward(grad: Tensor, x: Tensor, mat2: Tensor) -> Any:
+    return gradients(torch.matmul, [x, mat2], grad)
+
+
+@reference("npu_transpose_batchmatmul")
+def _transposed_product(
+    input: Tensor,
+    weight: Tensor,
+    perm_x1: Any,
+    perm_x2: Any,
+    batch_split_factor: int | None,
+    perm_y: Any,
+) -> Tensor:
+    require(perm_y in (None, [1, 0, 2]), "this order of the result")
+    left, right = input.permute(perm_x1 or [0, 1, 2]), weight.permute(perm_x2 or [0, 1, 2])
+    rows = (wide(left) @ wide(right)).transpose(0, 1)
+    return rows.reshape(len(rows), batch_split_factor or 1, -1).transpose(0, 1)
+
+
+@reference("atb::_npu_matmul_add_fp32")
+def _accumulate_product(x: Tensor, weight: Tensor, C: Tensor) -> None:
+    C.add_(wide(x).mT @ wide(weight))
 
 
 @reference("npu_transpose", ignores="require_contiguous")

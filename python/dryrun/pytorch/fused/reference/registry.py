@@ -3,8 +3,8 @@
 import contextlib
 import contextvars
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,26 +13,38 @@ from dryrun.pytorch import native
 
 _Reference = TypeVar("_Reference", bound=Callable[..., Any])
 
-# By qualified name: the function, its parameters, and the arguments that it may do without.
-_REFERENCES: dict[str, tuple[Callable[..., Any], frozenset[str], frozenset[str]]] = {}
+
+class _Entry(NamedTuple):
+    function: Callable[..., Any]
+    parameters: frozenset[str]
+    ignored: frozenset[str]
+    renames: Mapping[str, str]
+
+
+# By qualified name.
+_REFERENCES: dict[str, _Entry] = {}
 # These choose among a card's kernels, and leave the mathematics alone.
 _TUNING = "inner_precise gen_mask_parallel sync tuning_config"
 
 _device = contextvars.ContextVar("device", default=0)
 
 
-def reference(*names: str, ignores: str = "") -> Callable[[_Reference], _Reference]:
+def reference(
+    *names: str, ignores: str = "", renames: Mapping[str, str] | None = None
+) -> Callable[[_Reference], _Reference]:
     """The decorated function computes the operators `names`, of the namespace npu unless named.
 
-    It gets, as host tensors, the arguments of the schema that it has parameters for; `self` is
-    called `x`. Any other argument that is not among `ignores` must have its default, or the call
-    counts as having no reference. The results are cast to the card's dtypes, and None leaves one
-    unknown.
+    It gets, as host tensors, the arguments of the schema that it has parameters for, perhaps under
+    `renames`. `self` is called `x` where that name is free. Any other argument that is not among
+    `ignores` must have its default, or the call counts as having no reference. The results are cast
+    to the card's dtypes, and None leaves one unknown.
     """
 
     def add(function: _Reference) -> _Reference:
         parameters = frozenset(inspect.signature(function).parameters)
-        entry = function, parameters, frozenset(f"{ignores} {_TUNING}".split())
+        entry = _Entry(
+            function, parameters, frozenset(f"{ignores} {_TUNING}".split()), renames or {}
+        )
         _REFERENCES.update((name if "::" in name else f"npu::{name}", entry) for name in names)
         return function
 
@@ -46,12 +58,13 @@ def replaced_cpu_kernels() -> list[str]:
 def find(schema: Any) -> Callable[..., Any] | None:
     if schema.name not in _REFERENCES:
         return None
-    function, parameters, ignored = _REFERENCES[schema.name]
+    function, parameters, ignored, renames = _REFERENCES[schema.name]
 
     def call(**named: Any) -> Any:
         taken = {}
         for key, value in named.items():
-            if (parameter := "x" if key == "self" else key) in parameters:
+            parameter = "x" if key == "self" and "x" not in named else renames.get(key, key)
+            if parameter in parameters:
                 taken[parameter] = value
             elif value is not None and key not in ignored and not _is_default(schema, key, value):
                 raise NotImplementedError(f"Its reference does not take {key}")
