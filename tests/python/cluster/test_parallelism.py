@@ -100,7 +100,7 @@ def test_collectives_are_those_of_a_real_gloo_run(shell):
     with dryrun.simulate(cards=2) as run:
         dist.init_process_group("hccl")
         simulated = parallel_steps.all_collectives("npu")
-    for kind, calls in json.loads(real.stdout).items():
+    for kind, calls in json.loads(real.stdout.splitlines()[-1]).items():
         assert len(calls) >= 4
         assert simulated[kind] == calls, kind
     counted = sum(
@@ -109,7 +109,6 @@ def test_collectives_are_those_of_a_real_gloo_run(shell):
     assert counted == sum(map(len, simulated.values()))
 
 
-@pytest.mark.xfail(torch.__version__ < "2.8", reason="2.7% above the tracker of 2.7; cause unknown")
 def test_fsdp2_peaks_where_pytorchs_tracker_says():
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
@@ -123,7 +122,8 @@ def test_fsdp2_peaks_where_pytorchs_tracker_says():
         return model, torch.optim.AdamW(model.parameters(), foreach=False)
 
     def step():
-        model(batch).sum().backward()
+        # A bare sum gives a strided gradient, which the kernel copies and the tracker does not see.
+        (2 * model(batch)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -145,7 +145,7 @@ def test_fsdp2_peaks_where_pytorchs_tracker_says():
             with tracker:
                 step()
     theirs = max(peak["Total"] for peak in tracker.get_tracker_snapshot("peak").values())
-    assert ours == pytest.approx(theirs, rel=0.02)
+    assert ours == pytest.approx(theirs, rel=0.001)
 
 
 @pytest.mark.parametrize("rank", ["0", "5", "7"])
@@ -166,7 +166,6 @@ def test_shortcuts_change_nothing_on_the_card(monkeypatch, rank):
     assert events() == with_shortcuts
 
 
-@pytest.mark.xfail(torch.__version__ < "2.8", reason="2.7 gathers the heads; cause unknown")
 def test_fused_operators_take_dtensors():
     with dryrun.simulate(cards=CARDS) as run:
         dist.init_process_group("hccl")

@@ -1,6 +1,5 @@
 """Which ranks run, what they tell each other, and how a job ends."""
 
-import importlib.metadata
 import json
 import pickle
 import signal
@@ -55,8 +54,7 @@ def test_real_ranks_give_true_values(tmp_path):
         """,
         cards=3,
         ranks="all",
-        # PyTorch 2.7 sends objects through the card, where their sizes count as guessed.
-        strict=not importlib.metadata.version("torch").startswith("2.7."),
+        strict=True,
     ).check()
     assert not [read for read in job.report.host_reads if read.guessed and not read.quiet]
     assert job.stand_ins == {0: "0", 1: "1", 2: "2"}
