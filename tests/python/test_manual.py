@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from support import ROOT
 
 import dryrun
@@ -28,6 +29,16 @@ def test_the_example_profile(tmp_path):
     (path := tmp_path / "mine.textproto").write_text(blocks("docs/cards.md", "textproto")[0])
     with dryrun.simulate(path) as run:
         assert (run.profile.name, run.profile.product_name) == ("mine", "Ascend910B4")
+
+
+def test_the_example_overlay(tmp_path):
+    (path := tmp_path / "mine.textproto").write_text(blocks("docs/operators.md", "textproto")[0])
+    with dryrun.simulate(overlays=[path]):
+        scores = torch.empty(1000, 128, dtype=torch.float16, device="npu")
+        scores.softmax(-1)
+        peak = torch.npu.max_memory_allocated()
+    # Two tensors, then the slot of the float32 copy and 1 MiB. Each request gains 512 bytes.
+    assert peak == 2 * 256_000 + (512_000 + 512 + 2**20) + 3 * 512
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
