@@ -24,6 +24,7 @@ import pytest
 import torch
 
 import dryrun
+from dryrun import files
 
 FILES = {
     "torch_npu": ["test/npu/test_*.py"],
@@ -38,6 +39,9 @@ PASSED, FAILED = "passed", "failed"
 SKIPPED = "skipped by the suite itself"
 SLOW = "over the time limit"
 
+# By a test's name in its file: its outcome, the cause, and whether it uses a private name.
+Results = dict[str, list[Any]]
+
 
 class OutOfTime(BaseException):
     """Not an Exception, which a test may catch."""
@@ -50,8 +54,8 @@ def out_of_time(*_: object) -> None:
 class Recorder:
     """Writes a line for each test as it goes, since its process may be killed."""
 
-    def __init__(self, log: Path, seconds: float) -> None:
-        self._log, self._seconds = log, seconds
+    def __init__(self, log: Path, seconds: float, settled: set[str]) -> None:
+        self._log, self._seconds, self._settled = log, seconds, settled
 
     def write(self, test: str, outcome: str, cause: str = "", is_private: bool = False) -> None:
         with self._log.open("a") as file:
@@ -64,6 +68,9 @@ class Recorder:
             cause = report.longreprtext.strip().splitlines()[-1]
             for name in re.findall(r"def (test\w*)\(", source):
                 self.write(f"{report.nodeid}::{name}", FAILED, cause, bool(PRIVATE.search(source)))
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [item for item in items if item.nodeid.partition("::")[2] not in self._settled]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
@@ -86,7 +93,10 @@ class Recorder:
         report = yield
         if getattr(item, "is_settled", False) or (report.passed and call.when != "call"):
             return report
-        cause = call.excinfo.exconly() if call.excinfo else ""
+        cause = ""
+        if call.excinfo:
+            own = [each.lineno + 1 for each in call.excinfo.traceback if each.path == item.path]
+            cause = (f"line {own[-1]}: " if own else "") + call.excinfo.exconly()
         if guess := getattr(report, "dryrun_guesses", None):
             outcome, cause = FAILED, guess
         elif call.excinfo and call.excinfo.errisinstance(OutOfTime):
@@ -105,7 +115,7 @@ def is_private(item: Any) -> bool:
     return False
 
 
-def run_file(path: Path, args: argparse.Namespace, folder: Path) -> dict[str, list[Any]]:
+def run_file(path: Path, args: argparse.Namespace, folder: Path, settled: set[str]) -> Results:
     (log := folder / "log").write_text("")
     if (child := os.fork()) == 0:
         os.setsid()
@@ -124,18 +134,44 @@ def run_file(path: Path, args: argparse.Namespace, folder: Path) -> dict[str, li
             "--dryrun-device",
             args.device,
         ]
+        recorder = Recorder(log, args.seconds, settled)
         try:
-            pytest.main([*options.split(), *card, str(path)], [Recorder(log, args.seconds)])
+            pytest.main([*options.split(), *card, str(path)], [recorder])
         finally:
             os._exit(0)
     status = os.waitpid(child, 0)[1]
     with contextlib.suppress(ProcessLookupError):
         os.killpg(child, signal.SIGKILL)
     lines = map(json.loads, log.read_text().splitlines())
-    results = {f"{path.name}::{test.partition('::')[2]}": rest for test, *rest in lines}
+    results = {test.partition("::")[2]: rest for test, *rest in lines}
     for result in results.values():
         if result[1] == "its process ended first" and os.WTERMSIG(status) == signal.SIGXCPU:
             result[0] = SLOW
+    return results
+
+
+def judge(suite: str, outcome: str, cause: str, is_private: bool) -> str:
+    if suite == "torch_npu" and is_private and outcome != SKIPPED:
+        return "uses a private name"
+    if suite == "op-plugin" and MISSING_OPERATOR.search(cause):
+        return "needs an operator that is not simulated"
+    return outcome
+
+
+def results_of(path: Path, args: argparse.Namespace, folder: Path) -> Results:
+    kept = (args.keep or folder) / f"{path.parent.name}.{path.stem}.json"
+    results: Results = json.loads(kept.read_text()) if kept.exists() else {}
+    settled = {
+        test
+        for test, result in results.items()
+        if not re.search(
+            args.again, f"{path.name}::{test}: {judge(args.suite, *result)}: {result[1]}"
+        )
+    }
+    if not kept.exists() or len(settled) < len(results):
+        results = {test: results[test] for test in settled} | run_file(path, args, folder, settled)
+        with files.bypassed():
+            kept.write_text(json.dumps(results))
     return results
 
 
@@ -148,7 +184,11 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="take only every Nth file")
     parser.add_argument("--seconds", type=float, default=30, help="of CPU time, for a test")
     parser.add_argument("--file-seconds", type=int, default=300, help="the same for a file")
+    parser.add_argument("--keep", type=Path, help="a folder of results, to add to and go on from")
+    parser.add_argument("--again", default="$^", help="a pattern: kept results to run again")
     args = parser.parse_args()
+    if args.keep:
+        args.keep.mkdir(parents=True, exist_ok=True)
     paths = sorted(path for pattern in FILES[args.suite] for path in args.checkout.glob(pattern))
     paths = [path for path in paths if re.search(args.match, path.name)][:: args.every]
     if not paths:
@@ -162,14 +202,10 @@ def main() -> None:
             # Loads what the first operator would load in every fork.
             torch.ones(2, 2).npu().softmax(0).sum()
         for path in paths:
-            for test, (outcome, cause, private) in run_file(path, args, Path(folder)).items():
-                if args.suite == "torch_npu" and private and outcome != SKIPPED:
-                    outcome = "uses a private name"
-                elif args.suite == "op-plugin" and MISSING_OPERATOR.search(cause):
-                    outcome = "needs an operator that is not simulated"
-                counts[outcome] += 1
+            for test, result in sorted(results_of(path, args, Path(folder)).items()):
+                counts[outcome := judge(args.suite, *result)] += 1
                 if outcome not in (PASSED, SKIPPED):
-                    print(f"{test}: {outcome}: {cause}", flush=True)
+                    print(f"{path.name}::{test}: {outcome}: {result[1]}", flush=True)
     passed, total = counts[PASSED], counts.pop(PASSED, 0) + counts.pop(FAILED, 0)
     print("left out:", ", ".join(f"{count} {reason}" for reason, count in counts.items()) or "none")
     print(f"{passed} of {total} tests in {len(paths)} files pass: {passed / max(total, 1):.1%}")
