@@ -16,10 +16,12 @@ import resource
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pytest
 import torch
 
@@ -38,17 +40,40 @@ MISSING_OPERATOR = re.compile(
 PASSED, FAILED = "passed", "failed"
 SKIPPED = "skipped by the suite itself"
 SLOW = "over the time limit"
+MOST_PROCESSES = 12
+CROWDED = f"starting over {MOST_PROCESSES} processes"
 
 # By a test's name in its file: its outcome, the cause, and whether it uses a private name.
 Results = dict[str, list[Any]]
 
 
-class OutOfTime(BaseException):
+class LeftOut(BaseException):
     """Not an Exception, which a test may catch."""
 
 
-def out_of_time(*_: object) -> None:
-    raise OutOfTime
+def leave_out(number: int, _frame: object) -> None:
+    raise LeftOut(CROWDED if number == signal.SIGUSR1 else SLOW)
+
+
+def wait_for(child: int) -> int:
+    """Returns its status. One test starts a hundred interpreters, too many for a small machine."""
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        if len(crowd := psutil.Process(child).children(recursive=True)) > MOST_PROCESSES:
+            os.kill(child, signal.SIGUSR1)
+            while crowd:
+                for process in crowd:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+                crowd = [each for each in psutil.process_iter() if is_running_under(each, child)]
+        time.sleep(0.05)
+    return ended[1]
+
+
+def is_running_under(process: psutil.Process, leader: int) -> bool:
+    with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+        is_member = process.pid != leader and os.getsid(process.pid) == leader
+        return is_member and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 class Recorder:
@@ -99,8 +124,8 @@ class Recorder:
             cause = (f"line {own[-1]}: " if own else "") + call.excinfo.exconly()
         if guess := getattr(report, "dryrun_guesses", None):
             outcome, cause = FAILED, guess
-        elif call.excinfo and call.excinfo.errisinstance(OutOfTime):
-            outcome = SLOW
+        elif call.excinfo and call.excinfo.errisinstance(LeftOut):
+            outcome = str(call.excinfo.value)
         else:
             outcome = SKIPPED if report.skipped else PASSED if report.passed else FAILED
         # One failed subtest fails the test.
@@ -124,8 +149,8 @@ def run_file(path: Path, args: argparse.Namespace, folder: Path, settled: set[st
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         resource.setrlimit(resource.RLIMIT_CPU, (args.file_seconds, args.file_seconds + 1))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        signal.signal(signal.SIGPROF, out_of_time)
-        signal.signal(signal.SIGALRM, out_of_time)
+        for number in (signal.SIGPROF, signal.SIGALRM, signal.SIGUSR1):
+            signal.signal(number, leave_out)
         options = f"-c {os.devnull} --rootdir . --noconftest --assert plain --tb short"
         card = [
             "-pno:cacheprovider",
@@ -139,7 +164,7 @@ def run_file(path: Path, args: argparse.Namespace, folder: Path, settled: set[st
             pytest.main([*options.split(), *card, str(path)], [recorder])
         finally:
             os._exit(0)
-    status = os.waitpid(child, 0)[1]
+    status = wait_for(child)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(child, signal.SIGKILL)
     lines = map(json.loads, log.read_text().splitlines())

@@ -90,7 +90,7 @@ class Run:
         self.profile = messages.Profile.FromString(self.simulator.profile())
         if options.transfer and self.profile.device_type != "npu":
             raise ValueError(f"--transfer moves a script to an NPU, and {options.device} is none")
-        self.cluster = Membership(options.cards, options.ranks)
+        self.cluster: Membership = Membership(options.cards, options.ranks)
         # Each says whether an exception is a framework's out-of-memory error.
         self.out_of_memory_tests: list[Callable[[BaseException], bool]] = (
             _runs[0].out_of_memory_tests if _runs else []
@@ -102,7 +102,7 @@ class Run:
         # Whether the whole run is being traced for an output file.
         self.traced = False
         # Undoes, when the run ends, whatever was changed for it.
-        self.cleanup = contextlib.ExitStack()
+        self.cleanup: contextlib.ExitStack = contextlib.ExitStack()
         # Stops a program that must not go on, with the reason.
         self.abort: Callable[[str], None] = _raise_aborted
         # Called just before --steps ends the program.

@@ -23,7 +23,7 @@ def _written(kernel: Any, callers: tuple[Any, ...]) -> frozenset[str]:
     if kernel in callers:
         return frozenset(kernel.arg_names)
     tree = ast.parse(kernel.src)
-    sources = collections.defaultdict(set)
+    sources: dict[str, set[str]] = collections.defaultdict(set)
     reached: set[str] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):

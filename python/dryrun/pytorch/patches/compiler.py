@@ -81,7 +81,7 @@ def _has_triton(_original: Wrapper, /, *_: Any, **__: Any) -> bool:
     """Dynamo puts a Triton kernel into its graph only if this says so."""
     from torch.utils._triton import has_triton_package
 
-    return has_triton_package()
+    return bool(has_triton_package())
 
 
 PATCHES = [

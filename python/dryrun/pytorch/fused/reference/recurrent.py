@@ -9,7 +9,7 @@ from dryrun.pytorch.fused.reference.registry import reference, wide
 
 
 def _gates(products: Tensor, bias: Tensor | None, count: int) -> tuple[Tensor, ...]:
-    return (wide(products) if bias is None else wide(products) + bias).chunk(count, 1)
+    return tuple((wide(products) if bias is None else wide(products) + bias).chunk(count, 1))
 
 
 @reference("aten::_thnn_fused_lstm_cell")

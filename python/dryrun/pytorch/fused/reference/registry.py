@@ -75,7 +75,7 @@ def find(schema: Any) -> Callable[..., Any] | None:
 
 def _is_default(schema: Any, name: str, value: Any) -> bool:
     if isinstance(value, Tensor):
-        return value.numel() == 0
+        return bool(value.numel() == 0)
     default = next(each.default_value for each in schema.arguments if each.name == name)
     return bool(value in ([], default))
 

@@ -47,7 +47,9 @@ def _distances(x: torch.Tensor, y: torch.Tensor, allow_inf: bool = True) -> torc
     return (x - y).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
 
 
-def _unequal_pieces(x: torch.Tensor, y: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+def _unequal_pieces(
+    x: torch.Tensor, y: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     for pair in zip(x.flatten().split(_PIECE), y.flatten().split(_PIECE), strict=True):
         if not torch.equal(*pair):
             yield pair
