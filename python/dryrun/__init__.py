@@ -43,7 +43,7 @@ REAL_CARD_LEVELS = ("2", "3")
 
 
 # Modules that have moved since the first release keep their names here.
-__path__.append(f"{__path__[0]}{os.sep}_released")
+__path__.append(f"{__file__.rpartition(os.sep)[0]}{os.sep}_released")
 
 
 def mock(value: Any, *args: Any) -> Any:

@@ -215,8 +215,9 @@ class Run:
 def _installed(package: str) -> str:
     """Its release, or nothing. Importing importlib.metadata would slow every process."""
     for folder in sys.path:
-        for found in Path(folder).glob(f"{package}-*.dist-info"):
-            return found.stem.partition("-")[2]
+        with contextlib.suppress(OSError):
+            for found in Path(folder).glob(f"{package}-*.dist-info"):
+                return found.stem.partition("-")[2]
     return ""
 
 

@@ -40,6 +40,8 @@ def _parse(fields: Any, path: Path) -> Any:
             f"{path} has report format {version}, and this dryrun reads up to "
             f"{_core.REPORT_FORMAT_VERSION}; upgrade npu-dryrun"
         )
+    # JSON can escape half of a character, on which protobuf's parser fails with no cause.
+    json.dumps(fields, ensure_ascii=False).encode()
     report = json_format.ParseDict(fields, messages.Report(), ignore_unknown_fields=True)
     # Protobuf would take a lost field for zero.
     _require(fields, _REPORT_FIELDS)

@@ -41,8 +41,9 @@ def test_variables_are_torchruns_and_go_with_the_run():
     [("SUM", 9), ("AVG", 3), ("PRODUCT", 27), ("MIN", 3), ("MAX", 3), ("BOR", 3), ("BXOR", 3)],
 )
 def test_a_reduction_counts_every_rank(operation, expected):
-    with joined(3):
-        value = npu([3])
+    is_bitwise = operation.startswith("B")  # which HCCL refuses
+    with joined(3, backend="gloo" if is_bitwise else "hccl"):
+        value = torch.tensor([3], device="cpu" if is_bitwise else "npu")
         dist.all_reduce(value, getattr(dist.ReduceOp, operation))
         assert value.item() == expected
 

@@ -128,7 +128,9 @@ LOSSES = {
 
 @pytest.mark.parametrize("error", LOSSES)
 def test_a_job_that_lost_part_of_its_work_does_not_fit(tmp_path, error):
-    result = job(tmp_path, f"kept = hold(1)\n{LOSSES[error]}")
+    parts = ["kept = hold(1)", LOSSES[error]]
+    # A fork can use the card only if its parent has not yet done so.
+    result = job(tmp_path, "\n".join(parts[::-1] if "hold" in parts[1] else parts))
     assert (result.status, result.report.fits) == (1, False), result.stderr
     assert error in result.report.error and result.report.ranks[0].peak_allocated_bytes >= GIB
 

@@ -54,8 +54,9 @@ def test_views_and_in_place_operators_allocate_nothing():
     x = torch.randn(1000, 1000, device="npu")
     x.t()[3:].unsqueeze(0).expand(2, -1, -1).diagonal()
     x.view(-1).mul_(2).add_(x.view(-1))
-    torch._foreach_sqrt_([x])
     assert torch.npu.max_memory_allocated() == block(4_000_000)
+    torch._foreach_sqrt_([x])  # Its kernel has a workspace of 32 bytes.
+    assert torch.npu.max_memory_allocated() == block(4_000_000) + block(32)
 
 
 def test_floats_that_set_a_shape_are_not_served_from_the_cache():
