@@ -34,6 +34,7 @@ FILES = {
     "accelerate": ["tests/test_big_modeling.py", "tests/test_hooks.py"],
 }
 PRIVATE = re.compile(r"\b(torch_npu|torch\.npu)(\.\w+)*\._[A-Za-z]")
+SET_UP = ("setUp", "setUpClass")
 MISSING_OPERATOR = re.compile(
     r"does not simulate torch_npu\.|'_OpNamespace' '(npu|atb)' object has no"
 )
@@ -135,8 +136,11 @@ class Recorder:
 
 
 def is_private(item: Any) -> bool:
-    with contextlib.suppress(OSError, TypeError):
-        return bool(PRIVATE.search(inspect.getsource(item.function)))
+    """Whether the test, or the set-up that its class gives it, names something private."""
+    for function in (item.function, *(getattr(item.cls, name, None) for name in SET_UP)):
+        with contextlib.suppress(OSError, TypeError):
+            if PRIVATE.search(inspect.getsource(function)):
+                return True
     return False
 
 

@@ -56,6 +56,7 @@ std::string RunReference(py::handle function, const Operator& op, torch::jit::St
 
 void BindComputing(py::module_& module) {
   module.def("set_compute_limit", SetComputeLimit);
+  module.def("ask_to_fill_new_memory", AskToFillNewMemory);
   module.def("report_uncomputed", ReportUncomputed);
   module.def("next_host_generator",
              [](c10::DeviceIndex device) { return HostGeneratorFor(std::nullopt, device); });

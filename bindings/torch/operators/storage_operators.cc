@@ -1,5 +1,7 @@
 // Operators that make, resize or re-view storage, and launch nothing.
 #include <ATen/EmptyTensor.h>
+#include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_efficientzerotensor_native.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
@@ -12,6 +14,7 @@
 
 #include "bindings/torch/install.h"
 #include "bindings/torch/operators/operation.h"
+#include "bindings/torch/values/compute_mode.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -25,14 +28,19 @@ c10::Device CheckedDevice(c10::ScalarType dtype, std::optional<c10::Device> devi
   return {GetBackend().type, Resolve(device ? device->index() : c10::DeviceIndex{-1})};
 }
 
+at::Tensor Filled(at::Tensor tensor) {
+  if (FillsNewMemory()) at::native::fill_empty_deterministic_(tensor);
+  return tensor;
+}
+
 at::Tensor Empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
                  std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
                  std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> memory_format) {
   const c10::ScalarType type = c10::dtype_or_default(dtype);
   const c10::DeviceGuard guard(CheckedDevice(type, device, pin_memory));
   if (memory_format > c10::MemoryFormat::Preserve) CheckMemoryFormat("empty", *memory_format);
-  return at::detail::empty_generic(sizes, DeviceAllocator(), c10::DispatchKeySet(GetBackend().key),
-                                   type, memory_format);
+  return Filled(at::detail::empty_generic(
+      sizes, DeviceAllocator(), c10::DispatchKeySet(GetBackend().key), type, memory_format));
 }
 
 at::Tensor EmptyStrided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
@@ -40,8 +48,8 @@ at::Tensor EmptyStrided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                         std::optional<c10::Device> device, std::optional<bool> pin_memory) {
   const c10::ScalarType type = c10::dtype_or_default(dtype);
   const c10::DeviceGuard guard(CheckedDevice(type, device, pin_memory));
-  return at::detail::empty_strided_generic(sizes, strides, DeviceAllocator(),
-                                           c10::DispatchKeySet(GetBackend().key), type);
+  return Filled(at::detail::empty_strided_generic(sizes, strides, DeviceAllocator(),
+                                                  c10::DispatchKeySet(GetBackend().key), type));
 }
 
 // A ZeroTensor has no storage at all.
@@ -70,7 +78,9 @@ const at::Tensor& Resize(const at::Tensor& self, c10::IntArrayRef sizes,
   c10::TensorImpl& tensor = *self.unsafeGetTensorImpl();
   if (self.sizes() != sizes) tensor.set_sizes_contiguous(sizes);
   if (memory_format) tensor.empty_tensor_restride(*memory_format);
+  const auto bytes_before = static_cast<int64_t>(self.storage().nbytes());
   GrowToFit(self);
+  if (FillsNewMemory()) at::native::fill_resize_deterministic_(self, bytes_before);
   return self;
 }
 

@@ -40,12 +40,19 @@ Stack HostViews(c10::ArrayRef<c10::IValue> values) {
   return views;
 }
 
+bool IsOneRow(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().dim() > 1 && value.toTensor().size(-2) == 1;
+}
+
 bool PrefersReference(const Operator& op, const Stack& arguments) {
   const References& references = GetReferences();
   if (!op.runs_on_host || std::ranges::count(references.preferred, op.name) > 0) return true;
-  return !arguments.empty() && arguments[0].isTensor() &&
-         arguments[0].toTensor().scalar_type() == c10::kHalf &&
-         std::ranges::count(references.preferred_for_halves, op.name) > 0;
+  if (arguments.empty() || !arguments[0].isTensor()) return false;
+  const c10::ScalarType dtype = arguments[0].toTensor().scalar_type();
+  // Widening a matrix costs more than multiplying one row by it.
+  const bool is_slow =
+      dtype == c10::kHalf || (dtype == c10::kBFloat16 && std::ranges::none_of(arguments, IsOneRow));
+  return is_slow && std::ranges::count(references.preferred_for_halves, op.name) > 0;
 }
 
 void ReportNoReference(const Operator& op, const std::string& reason) {

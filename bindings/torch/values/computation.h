@@ -13,7 +13,7 @@ namespace dryrun::pytorch {
 struct References {
   // Replaces the host arguments in the stack with the results. Returns why it cannot, or nothing.
   std::function<std::string(const Operator&, torch::jit::Stack&, c10::DeviceIndex)> run;
-  // The aten operators whose CPU kernel is passed over: always, and for float16.
+  // The aten operators whose CPU kernel is passed over: always, and for 16-bit floats.
   std::vector<std::string> preferred;
   std::vector<std::string> preferred_for_halves;
 };

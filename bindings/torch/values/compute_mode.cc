@@ -9,6 +9,7 @@ namespace dryrun::pytorch {
 namespace {
 
 std::atomic<Bytes> compute_limit = 0;
+std::atomic<bool> asked_to_fill = false;
 
 struct ReportedCauses {
   std::mutex mutex;
@@ -29,6 +30,14 @@ void SetComputeLimit(Bytes limit) {
 }
 
 bool Computing() { return compute_limit.load(std::memory_order_relaxed) > 0; }
+
+void AskToFillNewMemory(bool asked) { asked_to_fill = asked; }
+
+bool FillsNewMemory() {
+  return Computing() && at::globalContext().deterministicAlgorithms() &&
+         at::globalContext().deterministicFillUninitializedMemory() &&
+         (asked_to_fill || GetBackend().is_cuda());
+}
 
 std::atomic<Bytes>& HeldValueBytes() {
   static std::atomic<Bytes> held = 0;

@@ -12,6 +12,11 @@ namespace dryrun::pytorch {
 void SetComputeLimit(Bytes limit);
 bool Computing();
 
+// Under deterministic algorithms, PyTorch fills new memory with NaN or the largest integer.
+// torch_npu does so only once the program has set fill_uninitialized_memory.
+void AskToFillNewMemory(bool asked);
+bool FillsNewMemory();
+
 // What the values on the host take now. Whoever holds some adds and subtracts their size.
 std::atomic<Bytes>& HeldValueBytes();
 // Whether values are being computed and `bytes` more would fit. The first refusal is reported.

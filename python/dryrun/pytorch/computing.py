@@ -5,8 +5,8 @@ import functools
 from dryrun import runs
 from dryrun.pytorch import native
 
-# The CPU's float16 kernels for these are many times slower than its float32 ones.
-_SLOW_IN_FLOAT16 = "addbmm addmm baddbmm bmm convolution convolution_backward matmul mm"
+# Most CPUs' 16-bit kernels for these are many times slower than their float32 ones.
+_SLOW_IN_16_BITS = "addbmm addmm baddbmm bmm convolution convolution_backward matmul mm"
 
 
 def start(run: runs.Run) -> None:
@@ -27,7 +27,7 @@ def _install_references() -> None:
     from dryrun.pytorch.fused.reference import host_calls, registry
 
     replaced = registry.replaced_cpu_kernels()
-    native.module.set_references(host_calls.run, replaced, _SLOW_IN_FLOAT16.split())
+    native.module.set_references(host_calls.run, replaced, _SLOW_IN_16_BITS.split())
 
 
 def _switch(run: runs.Run | None) -> None:

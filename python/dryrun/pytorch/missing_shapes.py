@@ -40,6 +40,10 @@ def _with_mask(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
+def _add_relu_into(left: Tensor, right: Tensor, *, alpha: Any = 1, out: Tensor) -> Tensor:
+    return out.resize_(torch.broadcast_shapes(left.shape, right.shape))
+
+
 def _stay_padded(*_: Any) -> bool:
     runs.current().note(
         "padded_encoder",
@@ -49,6 +53,11 @@ def _stay_padded(*_: Any) -> bool:
 
 
 _SHAPES: dict[str, Any] = {
+    "_add_relu.Tensor": lambda left, right, **_: left + right,
+    "_add_relu.out": _add_relu_into,
+    "_add_relu_.Tensor": lambda left, *_, **__: left,
+    "_aminmax": lambda x: tuple(x.aminmax()),
+    "_aminmax.dim": lambda x, dim, keepdim=False: tuple(x.aminmax(dim=dim, keepdim=keepdim)),
     "_ctc_loss_backward": _like(1),
     "_cummax_helper": lambda *_: None,
     "_cummin_helper": lambda *_: None,

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from dryrun.pytorch import amp, api, compat, fused, legacy_types, native, options, unsimulated
-from dryrun.pytorch.api.ascend import chip, hccl, markers, services, tasks
+from dryrun.pytorch.api.ascend import chip, hccl, markers, runtime, services, tasks
 
 
 def install() -> None:
     # torch_npu spreads these over its submodules, and each of ours has them all.
-    own = {**services.FUNCTIONS, **api.exports(options), **api.exports(chip), **api.exports(tasks)}
+    own = dict(services.FUNCTIONS)
+    for part in (options, chip, runtime, tasks):
+        own.update(api.exports(part))
     submodules = {name: {**own, **api.exports(part)} for name, part in api.PARTS.items()}
     submodules["utils"].update(api.exports(api.streams))
     names = {name: value for exports in submodules.values() for name, value in exports.items()}

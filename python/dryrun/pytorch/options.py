@@ -51,6 +51,13 @@ __all__ = [
 ]
 
 _SYNC_MODES = ("default", "warn", "error")
+_OPTION_VALUES = {
+    "ACL_AICORE_NUM": [str(count) for count in range(1, 33)],
+    "ACL_OP_COMPILER_CACHE_MODE": ["disable", "enable", "force"],
+    "ACL_OP_DEBUG_LEVEL": [str(level) for level in range(5)],
+    "ACL_OP_SELECT_IMPL_MODE": ["high_performance", "high_precision"],
+    "ACL_PRECISION_MODE": ["allow_fp32_to_fp16", "must_keep_origin_dtype"],
+}
 
 _settings: "weakref.WeakKeyDictionary[runs.Run, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
@@ -119,6 +126,8 @@ def set_option(option: dict[str, Any]) -> None:
     if not isinstance(option, dict):
         raise TypeError("npu option must be a dict.")
     for name, value in option.items():
+        if (allowed := _OPTION_VALUES.get(name)) and str(value) not in allowed:
+            raise ValueError(f"value of {name} should be in {allowed} but got {value}")
         if name == "jitCompile":
             set_compile_mode(value == "enable")
         elif name == "ALLOW_INTERNAL_FORMAT":

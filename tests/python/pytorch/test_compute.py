@@ -266,3 +266,40 @@ def test_cuda_only_kernels_follow_the_cpu(shell):
     """
     result = shell.run(script, "--compute", "--device", "h100", "--strict")
     assert result.status == 0, result.stderr
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_the_gradient_of_bags_of_embeddings(computing, mode):
+    def gradient(layer, device):
+        indices, offsets = torch.tensor([1, 2, 4, 5, 4, 3]), torch.tensor([0, 2, 2, 5])
+        sums = layer.to(device)(indices.to(device), offsets.to(device))
+        (sums * torch.arange(12.0).view(4, 3).to(device)).sum().backward()
+        return layer.weight.grad.cpu()
+
+    layer = nn.EmbeddingBag(6, 3, mode=mode)
+    assert_close(gradient(copy.deepcopy(layer), "npu"), gradient(layer, "cpu"))
+
+
+@pytest.mark.parametrize("rows", [1, 24])
+def test_products_in_bfloat16(computing, rows):
+    left, right = torch.randn(rows, 32).bfloat16(), torch.randn(32, 16).bfloat16()
+    assert_close((left.npu() @ right.npu()).cpu(), left @ right)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="DLPack has no type for this device")
+def test_a_tensor_from_dlpack_shares_its_values(computing):
+    whole = torch.arange(12.0, device="npu").view(3, 4)
+    torch.from_dlpack(torch.to_dlpack(whole[1:, 2:])).neg_()
+    torch.from_dlpack(torch.to_dlpack(whole[0])).zero_()
+    assert whole.tolist() == [[0, 0, 0, 0], [4, 5, -6, -7], [8, 9, -10, -11]]
+    assert not guesses(computing)
+
+
+def test_new_memory_is_filled_once_the_program_asks(computing):
+    torch.use_deterministic_algorithms(True)
+    try:
+        torch.utils.deterministic.fill_uninitialized_memory = True
+        assert torch.empty(3, device="npu").isnan().all()
+        assert torch.ones(1, dtype=torch.int8, device="npu").resize_(2).tolist() == [1, 127]
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -1,6 +1,7 @@
 """The Python interface of torch_npu and torchair, apart from operators."""
 
 import copy
+import ctypes
 import importlib
 import inspect
 
@@ -270,3 +271,18 @@ def test_a_suite_is_expanded_and_skips_other_cards():
     assert (result.testsRun, len(result.skipped), result.errors) == (7, 2, [])
     assert [test._testMethodName for test, _ in result.failures] == ["test_wrong"]
     assert list(inspect.signature(Suite.test_right_int32_2).parameters) == ["self"]
+
+
+def test_a_stream_from_the_runtime_can_be_used():
+    handle = ctypes.c_void_p()
+    assert torch.npu.npurt().npuStreamCreate(ctypes.addressof(handle)) == 0
+    with torch.npu.stream(torch.npu.ExternalStream(handle.value)):
+        assert torch.npu.current_stream().npu_stream == handle.value != 0
+    with pytest.raises(RuntimeError, match="no stream"):
+        torch.npu.Stream(stream_id=-1, device_index=0, device_type=20)
+
+
+def test_an_option_takes_only_its_own_values():
+    torch.npu.set_option({"ACL_OP_DEBUG_LEVEL": 4})
+    with pytest.raises(ValueError, match=r"ACL_OP_DEBUG_LEVEL should be in .* but got 5"):
+        torch.npu.set_option({"ACL_OP_DEBUG_LEVEL": 5})

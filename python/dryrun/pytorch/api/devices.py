@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import uuid
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -171,10 +172,8 @@ def get_device_name(device: Device = None) -> str:
 def get_device_capability(device: Device = None) -> tuple[int, int] | None:
     declared = runs.current().profile.compute_capability
     text = declared or os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")
-    if not text:
-        return None
-    major, _, minor = text.partition(".")
-    return int(major), int(minor)
+    found = re.fullmatch(r"(\d+)\.(\d+)", text or "")
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def get_device_properties(device: Device = None) -> Properties:

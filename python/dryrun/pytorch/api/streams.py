@@ -20,6 +20,8 @@ __all__ = [
     "stream",
 ]
 
+# No stream of a card has a larger id.
+_STREAM_IDS = 1024
 # A transfer replaces torch.Event.
 _PlainEvent: Any = torch.Event
 
@@ -27,6 +29,9 @@ _PlainEvent: Any = torch.Event
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **known: Any) -> Any:
         if "stream_id" in known:
+            if not 0 <= known["stream_id"] < _STREAM_IDS or known.get("device_index", 0) < 0:
+                raise RuntimeError(f"There is no stream with {known}")
+            index_of(known.get("device_index"))
             return super().__new__(cls, **known)
         card = torch.device(native.device_type, index_of(device))
         return super().__new__(cls, card, priority=priority)

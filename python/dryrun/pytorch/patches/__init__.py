@@ -7,6 +7,7 @@ from dryrun.pytorch.patches import (
     compiler,
     cuda,
     distributed,
+    dlpack,
     models,
     sharding,
     sharding_speed,
@@ -15,7 +16,17 @@ from dryrun.pytorch.patches import (
 )
 from dryrun.runs import Run
 
-_ALWAYS = (checkpoints, tensors, models, distributed, sharding, sharding_speed, cuda, compiler)
+_ALWAYS = (
+    checkpoints,
+    tensors,
+    models,
+    distributed,
+    sharding,
+    sharding_speed,
+    cuda,
+    compiler,
+    dlpack,
+)
 MODULES = (*_ALWAYS, transfer)
 
 

@@ -137,7 +137,18 @@ def _foreach_devices(original: Wrapper) -> list[str]:
     return [name for name in original() if has_kernels or name != "npu"]
 
 
+def _ask_to_fill(original: Wrapper, asked: bool) -> None:
+    original(asked)
+    native.module.ask_to_fill_new_memory(asked)
+
+
 PATCHES = [
+    Wrap(
+        ACCURACY,
+        "torch._C:_set_deterministic_fill_uninitialized_memory",
+        _ask_to_fill,
+        copies=False,
+    ),
     Wrap(ACCURACY, "torch.nn.init:_no_grad_trunc_normal_", _truncated_normal, copies=False),
     Wrap(SPEED, "torch:UntypedStorage.cpu", _storage_to_host),
     Wrap(ACCURACY, "torch:UntypedStorage._write_file", _write_storage),

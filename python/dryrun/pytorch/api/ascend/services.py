@@ -1,5 +1,6 @@
 """Services of CANN's runtime that a virtual card lacks: dumps, tuning, repair and allocators."""
 
+from dryrun.pytorch.api import memory
 from dryrun.pytorch.unsimulated import refused, without_effect
 
 _NO_DUMP = "no operator's data is dumped"
@@ -8,7 +9,6 @@ _NO_PINNED_CACHE = "pinned host memory is not counted"
 
 _WITHOUT_EFFECT = {
     "_sleep": "it adds nothing to the stream's time",
-    "empty_virt_addr_cache": "the cache of virtual addresses is not counted",
     "finalize_dump": _NO_DUMP,
     "host_empty_cache": _NO_PINNED_CACHE,
     "init_dump": _NO_DUMP,
@@ -23,7 +23,6 @@ _HEALTH_CHECKS = ("check_uce_in_memory", "restart_device", "stop_device", "stres
 _REFUSED = {
     "host_memory_stats": _NO_PINNED_CACHE,
     "host_memory_stats_as_nested_dict": _NO_PINNED_CACHE,
-    "npurt": "there is no native runtime to call",
     **dict.fromkeys(
         ("obfuscation_calculate", "obfuscation_finalize", "obfuscation_initialize"),
         "it needs the card's trusted environment",
@@ -46,6 +45,8 @@ FUNCTIONS = {
     **{name: without_effect(f"torch.npu.{name}", _NO_FAULTS, 0) for name in _HEALTH_CHECKS},
     **{name: refused(f"torch.npu.{name}", why) for name, why in _REFUSED.items()},
     "NPUPluggableAllocator": NPUPluggableAllocator,
+    # A card keeps the unmapped pages for its next request, so they are as good as free.
+    "empty_virt_addr_cache": memory.empty_cache,
 }
 RECOVERY = {
     "restart_device": FUNCTIONS["restart_device"],

@@ -32,6 +32,29 @@ def _dropout_backward(grad_output: Tensor, mask: Tensor, p: float) -> Tensor:
     return _scaled_where(kept.view(grad_output.shape), grad_output, p)
 
 
+@reference("aten::_embedding_bag")
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int,
+) -> tuple[Tensor, ...]:
+    """The CPU's kernel may leave out each index's bag, which the gradient would then read as 0."""
+    options = (scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset)
+    sums, bags, *rest = torch.ops.aten._embedding_bag(
+        weight, indices, offsets, *options, padding_idx
+    )
+    if not bags.numel():
+        starts = offsets[:-1] if include_last_offset else offsets
+        bags = torch.bucketize(torch.arange(len(indices)), starts.contiguous(), right=True) - 1
+    return sums, bags, *rest
+
+
 @reference("aten::max_pool2d_with_indices")
 def _max_pool(
     x: Tensor,
