@@ -174,13 +174,14 @@ def run_file(path: Path, args: argparse.Namespace, folder: Path, settled: set[st
     lines = map(json.loads, log.read_text().splitlines())
     results = {test.partition("::")[2]: rest for test, *rest in lines}
     for result in results.values():
-        if result[1] == "its process ended first" and os.WTERMSIG(status) == signal.SIGXCPU:
-            result[0] = SLOW
+        if result[1] == "its process ended first":
+            result[0] = SLOW if os.WTERMSIG(status) == signal.SIGXCPU else FAILED
+            result[1] += f", with status {os.waitstatus_to_exitcode(status)}"
     return results
 
 
 def judge(suite: str, outcome: str, cause: str, is_private: bool) -> str:
-    if suite == "torch_npu" and is_private and outcome != SKIPPED:
+    if suite == "torch_npu" and (is_private or PRIVATE.search(cause)) and outcome != SKIPPED:
         return "uses a private name"
     if suite == "op-plugin" and MISSING_OPERATOR.search(cause):
         return "needs an operator that is not simulated"

@@ -266,3 +266,27 @@ def test_an_argument_that_a_reference_lacks_is_not_passed_over(computing):
     npu.npu_cross_entropy_loss(x, on(x, TARGETS), lse_square_scale_for_zloss=0.1)[0].item()
     assert computing.report.host_reads[-1].guessed
     assert any("lse_square_scale_for_zloss" in note for note in computing.report.notes)
+
+
+def test_the_parts_of_sync_batch_norm_give_the_norm_of_the_whole_batch(computing):
+    x, gradient = torch.randn(5, 3, 4, requires_grad=True), torch.randn(5, 3, 4)
+    layer = torch.nn.BatchNorm1d(3)
+    torch.nn.init.normal_(layer.weight)
+    running = [each.npu() for each in (layer.running_mean, layer.running_var)]
+    expected = layer(x)
+    expected.backward(gradient)
+
+    whole, weight, bias = (each.detach().npu() for each in (x, layer.weight, layer.bias))
+    parts = [torch.batch_norm_stats(part, layer.eps) for part in whole.split([2, 3])]
+    counts = torch.tensor([8.0, 12.0]).npu()
+    statistics = torch.batch_norm_gather_stats_with_counts(
+        whole, *map(torch.stack, zip(*parts, strict=True)), *running, 0.1, layer.eps, counts
+    )
+    output = torch.batch_norm_elemt(whole, weight, bias, *statistics, layer.eps)
+    given = (gradient.npu(), whole, *statistics, weight)
+    *sums, of_weight, of_bias = torch.batch_norm_backward_reduce(*given, True, True, True)
+    of_x = torch.batch_norm_backward_elemt(*given, *sums, counts.int())
+    torch.testing.assert_close(
+        [each.cpu() for each in (output, of_x, of_weight, of_bias, running[1])],
+        [expected, x.grad, layer.weight.grad, layer.bias.grad, layer.running_var],
+    )

@@ -90,6 +90,8 @@ def index_of(card: Device) -> int:
         if card.type not in (native.device_type, "cuda"):
             raise ValueError(f"Expected a {native.device_type} device, but got: {card}")
         card = card.index
+    if card is not None and card > torch.iinfo(torch.int8).max:
+        raise RuntimeError(f"Invalid device ID {card}")
     return int(native.module.resolve(-1 if card is None else int(card)))
 
 

@@ -2,6 +2,7 @@
 
 from dryrun.pytorch.fused.reference import (
     attention,
+    batch_norm,
     cuda_attention,
     experts,
     layers,
@@ -13,6 +14,7 @@ from dryrun.pytorch.fused.reference import (
 
 __all__ = [
     "attention",
+    "batch_norm",
     "cuda_attention",
     "experts",
     "layers",
