@@ -166,6 +166,10 @@ def test_shortcuts_change_nothing_on_the_card(monkeypatch, rank):
     assert events() == with_shortcuts
 
 
+@pytest.mark.skipif(
+    torch.ops.aten.matmul.default in DTensor._op_dispatcher._custom_op_handlers,
+    reason="this release's DTensor takes matmul apart and gathers the heads, on a real card too",
+)
 def test_fused_operators_take_dtensors():
     with dryrun.simulate(cards=CARDS) as run:
         dist.init_process_group("hccl")
