@@ -135,14 +135,14 @@ def _init_routing_v2(
     active_expert_range: list[int],
     row_idx_type: int,
 ) -> Any:
-    """A choice outside the active experts gets no row, and -1 for its place."""
+    """A choice outside the active experts sorts last, and has -1 for its place."""
     require(quant_mode in (-1, 1) and expert_tokens_num_type < 2, "this mode")
     first, end = active_expert_range or (0, expert_num)
     choices = expert_idx.flatten().long()
     is_active = (choices >= first) & (choices < end) if end > 0 else choices >= 0
-    order = choices.masked_fill(~is_active, choices.max() + 1).argsort(stable=True)
-    has_row, sources = is_active[order], order // expert_idx.shape[-1]
-    places = order.where(has_row, -1) if row_idx_type else _inverse(order).where(is_active, -1)
+    order = choices.masked_fill(choices < first, choices.max() + 1).argsort(stable=True)
+    sources = order // expert_idx.shape[-1]
+    places = order if row_idx_type else _inverse(order).where(is_active, -1)
     counts = (choices[is_active] - first).bincount(minlength=max(end - first, 0))
     kept = slice(active_num if active_num > 0 else None)
     rows, scales = x[sources[kept]], None
