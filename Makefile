@@ -14,7 +14,7 @@ demo: system
 	$(BIN)/dryrun run examples/llama_train.py
 
 test: setup
-	$(BAZEL) test //...
+	$(BAZEL) test $(BAZEL_FLAGS) //...
 	BAZEL=$(BAZEL) $(BIN)/pytest tests/install
 	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/python/mindspore
 	.venv-mindspore/bin/pytest tests/python/mindspore

@@ -14,8 +14,8 @@ import wrapt
 from dryrun.patching.patch import Hook, Patch, Rebuild, Replace, Role, Wrap, release_of
 from dryrun.runs import Run
 
-# By the id of a function or class, the modules that hold it and its names there.
-_Holders = dict[int, list[tuple[ModuleType, str]]]
+# By its id, a function and the one that replaces it.
+_Swaps = dict[int, tuple[Any, Any]]
 _MISSING = object()
 _originals: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -29,8 +29,8 @@ class _Patcher:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._active = True
-        self._indexed_modules = 0
-        self._holders: _Holders = {}
+        # Of functions that any module may have copied before the run began.
+        self._swaps: _Swaps = {}
         run.cleanup.callback(setattr, self, "_active", False)
 
     def register(self, patches: list[Patch]) -> None:
@@ -39,6 +39,9 @@ class _Patcher:
             by_package[patch.package].append(patch)
             make = functools.partial(self._make, patch, patch.module in sys.modules)
             self._when_imported(patch.module, make)
+        if self._swaps:
+            self._swap(list(sys.modules.values()), self._swaps)
+            self._swaps.clear()
         for package, its_patches in by_package.items():
             self._when_imported(package, functools.partial(self._look_for_modules, its_patches))
 
@@ -110,20 +113,27 @@ class _Patcher:
         if not patch.copies:
             return
         if owner is module:
-            holders = self._all_holders() if imported_before else _holders_of_callables([module])
-            for copy in _copies_of(original):
-                for holder, key in holders.get(id(copy), ()):
-                    if vars(holder).get(key) is copy:
-                        self._set(holder, key, replacement)
+            swaps = {id(copy): (copy, replacement) for copy in _copies_of(original)}
+            del swaps[id(replacement)]
+            if imported_before:
+                self._swaps.update(swaps)
+            else:
+                self._swap([module], swaps)
         elif isinstance(original, FunctionType):
             self._rebind(module, name, original, replacement)
 
-    def _all_holders(self) -> _Holders:
-        """Thousands of modules may be loaded, so they are indexed once for many patches."""
-        if self._indexed_modules != len(sys.modules):
-            self._indexed_modules = len(sys.modules)
-            self._holders = _holders_of_callables(list(sys.modules.values()))
-        return self._holders
+    def _swap(self, modules: list[Any], swaps: _Swaps) -> None:
+        """Thousands of modules may be loaded, so they are searched once for many patches."""
+        ids = set(swaps)
+        for module in modules:
+            names = vars(module).copy() if isinstance(module, ModuleType) else {}
+            if ids.isdisjoint(map(id, names.values())):
+                continue
+            for name, value in names.items():
+                # A function may have been wrapped more than once.
+                while id(value) in swaps:
+                    value = swaps[id(value)][1]
+                    self._set(module, name, value)
 
     def _rebind(self, module: ModuleType, name: str, original: Any, replacement: Any) -> None:
         """A package may export the methods of one shared object as its functions."""
@@ -136,12 +146,3 @@ class _Patcher:
 def _copies_of(original: Any) -> list[Any]:
     """A module imported during an earlier run holds that run's replacement."""
     return [original, *(stale for stale, wrapped in _originals.items() if wrapped is original)]
-
-
-def _holders_of_callables(modules: list[Any]) -> _Holders:
-    holders: _Holders = {}
-    for module in modules:
-        for name, value in list(vars(module).items()) if isinstance(module, ModuleType) else ():
-            if callable(value):
-                holders.setdefault(id(value), []).append((module, name))
-    return holders

@@ -44,6 +44,16 @@ def _add_relu_into(left: Tensor, right: Tensor, *, alpha: Any = 1, out: Tensor) 
     return out.resize_(torch.broadcast_shapes(left.shape, right.shape))
 
 
+def _gru_cell(_given: Tensor, _held: Tensor, state: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return state.new_empty(state.shape), state.new_empty(len(state), 5 * state.shape[1])
+
+
+def _gru_gradients(gradient: Tensor, _saved: Tensor, has_bias: bool) -> Any:
+    gates = [gradient.new_empty(len(gradient), 3 * gradient.shape[1]) for _ in range(2)]
+    biases = [each.sum(0) if has_bias else None for each in gates]
+    return (*gates, gradient.new_empty(gradient.shape), *biases)
+
+
 def _stay_padded(*_: Any) -> bool:
     runs.current().note(
         "padded_encoder",
@@ -69,6 +79,8 @@ _SHAPES: dict[str, Any] = {
     "_nested_tensor_from_mask_left_aligned": _stay_padded,
     "_sample_dirichlet": _like(0),
     "_standard_gamma_grad": _like(0),
+    "_thnn_fused_gru_cell": _gru_cell,
+    "_thnn_fused_gru_cell_backward": _gru_gradients,
     "_transformer_encoder_layer_fwd": _like(0),
     "_use_cudnn_ctc_loss": lambda *_: False,
     "_use_cudnn_ctc_loss.Tensor": lambda *_: False,

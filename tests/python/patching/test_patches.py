@@ -1,5 +1,6 @@
 """Declared patches: when they are made, and what happens when a library has moved a name."""
 
+import gc
 import importlib
 import sys
 
@@ -105,3 +106,15 @@ def test_a_broken_integration_is_named(library, tmp_path):
 @pytest.mark.parametrize("name", ["outputs", "page", "report_file", "snapshots"])
 def test_modules_that_moved_keep_their_released_names(name):
     assert importlib.import_module(f"dryrun.{name}") is sys.modules[f"dryrun.reports.{name}"]
+
+
+def test_a_run_that_has_ended_leaves_few_objects_behind():
+    def objects_after(runs):
+        for _ in range(runs):
+            with dryrun.simulate():
+                pass
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(1)
+    assert objects_after(3) - before < 3 * 10_000

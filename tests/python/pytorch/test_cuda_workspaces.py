@@ -63,8 +63,14 @@ RECORDED = {
         *[-16000] * 4,
     ],
     # Its logits[:, -1, :]. That release made a slice of each colon, and each has a gradient.
-    "x = new(10, 200, 10000); whole = torch.ops.aten.slice; y = whole(whole(x)[:, -1], 1); "
-    "grad(y, x, y)": [400000, 80000000, -400000, 80000000, -80000000],
+    "x = new(10, 200, 10000); whole = torch.ops.aten.slice; "
+    "y = whole(whole(x).select(1, -1), 1); grad(y, x, y)": [
+        400000,
+        80000000,
+        -400000,
+        80000000,
+        -80000000,
+    ],
 }
 
 # The requests of 1 MiB or more, results first, worked out by hand from PyTorch's source.

@@ -10,6 +10,7 @@ MIB = 2**20
 
 
 def test_only_a_later_torch_npu_reads_the_common_variable(monkeypatch):
+    monkeypatch.delenv("DRYRUN_STACK")
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "roundup_power2_divisions:2")
     with dryrun.simulate("910b3") as run:
         kept = torch.empty(33 * MIB, dtype=torch.uint8, device="npu")

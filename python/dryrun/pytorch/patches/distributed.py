@@ -219,6 +219,14 @@ def _while_on(switch: Callable[[bool], None]) -> Wrapper:
     return call
 
 
+def _greet_in_one_dtype(original: Wrapper, stage: Any) -> Any:
+    """Stages open their links by sending int64 to a float32 that nobody reads. It is no fault."""
+    transfers = original(stage)
+    for each in transfers:
+        each.tensor = each.tensor.float()
+    return transfers
+
+
 def _stage(original: Wrapper, stage: Any, /, *args: Any, **kwargs: Any) -> None:
     """All stages start at once, rather than each when its neighbour first sends to it."""
     original(stage, *args, **kwargs)
@@ -278,4 +286,10 @@ PATCHES = [
         for name in _OBJECT_COLLECTIVES.split()
     ),
     Wrap(ACCURACY, "torch.distributed.pipelining.stage:_PipelineStageBase.__init__", _stage),
+    Wrap(
+        ACCURACY,
+        "torch.distributed.pipelining.stage:PipelineStage._get_init_p2p_neighbors_ops",
+        _greet_in_one_dtype,
+        releases="==2.9.*",
+    ),
 ]

@@ -142,7 +142,23 @@ def _ask_to_fill(original: Wrapper, asked: bool) -> None:
     native.module.ask_to_fill_new_memory(asked)
 
 
+def _with_long_targets(original: Wrapper, /, *args: Any) -> Any:
+    """These Meta kernels take only int64. Whether the card takes int32 is for its record to say."""
+
+    def is_narrow(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_meta and value.dtype == torch.int32
+
+    return original(*(each.long() if is_narrow(each) else each for each in args))
+
+
 PATCHES = [
+    *(
+        Wrap(ACCURACY, target, _with_long_targets, releases="<2.9", copies=False)
+        for target in (
+            "torch._decomp.decompositions:_nll_loss_forward",
+            "torch._decomp.decompositions:_nll_loss_backward",
+        )
+    ),
     Wrap(
         ACCURACY,
         "torch._C:_set_deterministic_fill_uninitialized_memory",
