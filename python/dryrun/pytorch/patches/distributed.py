@@ -288,7 +288,7 @@ PATCHES = [
     Wrap(ACCURACY, "torch.distributed.pipelining.stage:_PipelineStageBase.__init__", _stage),
     Wrap(
         ACCURACY,
-        "torch.distributed.pipelining.stage:PipelineStage._get_init_p2p_neighbors_ops",
+        "torch.distributed.pipelining.stage:_PipelineStageBase._get_init_p2p_neighbors_ops",
         _greet_in_one_dtype,
         releases="==2.9.*",
     ),

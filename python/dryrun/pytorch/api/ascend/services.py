@@ -1,5 +1,7 @@
 """Services of CANN's runtime that a virtual card lacks: dumps, tuning, repair and allocators."""
 
+from typing import Any
+
 from dryrun.pytorch.api import memory
 from dryrun.pytorch.unsimulated import refused, without_effect
 
@@ -40,7 +42,7 @@ class NPUPluggableAllocator:
         return self
 
 
-FUNCTIONS = {
+FUNCTIONS: dict[str, Any] = {
     **{name: without_effect(f"torch.npu.{name}", why) for name, why in _WITHOUT_EFFECT.items()},
     **{name: without_effect(f"torch.npu.{name}", _NO_FAULTS, 0) for name in _HEALTH_CHECKS},
     **{name: refused(f"torch.npu.{name}", why) for name, why in _REFUSED.items()},
