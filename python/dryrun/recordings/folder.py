@@ -137,7 +137,8 @@ def _read(path: Path, needed: list[str], parse: Callable[[_Row], T]) -> Iterator
             header = [_plain(column) for column in next(lines, [])]
             if missing := [column for column in needed if _plain(column) not in header]:
                 raise SetupError(
-                    f"{path} has no column '{missing[0]}'; give the file as the profiler wrote it"
+                    f"{path} has no column '{missing[0]}'; give the file as the profiler wrote it, "
+                    "with the header first and commas between the columns"
                 )
             devices = set()
             for line in lines:
