@@ -44,6 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in REBUILT:
             command = ["calibrate", str(PROFILES / name), "--output", str(Path(scratch, name))]
+            command += ["--device", REBUILT[name].device]
             subprocess.run([sys.executable, "-m", "dryrun", *command], check=True)
         for name in REBUILT:
             lines.append(row(name, "none", []))

@@ -29,9 +29,17 @@ install_into() {
       tr -d = | xargs .venv/bin/uv pip uninstall -q --python "$1"
   fi
   .venv/bin/uv pip install -q --compile-bytecode "${wanted[@]}"
-  # The environments share one build of the core.
-  .venv/bin/uv pip install -q --python "$1" --no-deps --no-build-isolation --reinstall \
-    --compile-bytecode -Cbuild-dir=build/wheel ${EDITABLE:+-e} .
+  local add=(.venv/bin/uv pip install -q --python "$1" --no-deps --reinstall --compile-bytecode)
+  local build=(--no-build-isolation -Cbuild-dir=build/wheel)
+  if [[ -n ${EDITABLE:-} ]]; then
+    "${add[@]}" "${build[@]}" -e .
+    return
+  fi
+  # Only .venv builds, because a build from another environment would start again from nothing.
+  .venv/bin/uv pip install -q --python .venv --group build
+  rm -rf build/dist
+  .venv/bin/uv build -q --wheel --python .venv "${build[@]}" --out-dir build/dist
+  "${add[@]}" build/dist/*.whl
 }
 
 case "$1" in

@@ -75,7 +75,7 @@ class Card:
             problem = f"peak reserved memory is {peak}, and the budget is {allowed}"
         elif max_compilations is not None and compilations > max_compilations:
             problem = f"{compilations} compilations, and the limit is {max_compilations}"
-        elif strict and any(read.guessed for read in report.host_reads):
+        elif strict and _guesses(report):
             problem = "strict mode allows no guessed value"
         else:
             return
@@ -107,7 +107,8 @@ class CardPlugin:
             self._shared = stack.enter_context(session.simulate(self._options))
         except (ValueError, SetupError) as error:
             raise pytest.UsageError(f"--dryrun: {error}") from error
-        self._fixture_guesses: dict[str, list[Any]] = {}
+        # What was guessed outside any test: by a fixture's definition, or by a collector's id.
+        self._earlier_guesses: dict[Any, list[Any]] = {}
         patching.apply(self._shared, _PATCHES)
         files.exempt(".coverage")
 
@@ -140,12 +141,21 @@ class CardPlugin:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
         if fixturedef.scope == "function":
             return (yield)
+        with self._guessing_for(fixturedef):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        with self._guessing_for(collector.nodeid):
+            return (yield)
+
+    @contextlib.contextmanager
+    def _guessing_for(self, owner: object) -> Iterator[None]:
         before = {read.SerializeToString() for read in _guesses(self._shared.report)}
-        value = yield
-        self._fixture_guesses[fixturedef.argname] = [
+        yield
+        self._earlier_guesses.setdefault(owner, []).extend(
             read for read in _guesses(self._shared.report) if read.SerializeToString() not in before
-        ]
-        return value
+        )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -164,8 +174,9 @@ class CardPlugin:
             return report
         card_report = item.stash[_CARD].report
         guesses = _guesses(card_report)
-        for name in getattr(item, "fixturenames", ()):
-            guesses += self._fixture_guesses.get(name, [])
+        fixtures = getattr(getattr(item, "_request", None), "_fixture_defs", {}).values()
+        for owner in (*fixtures, *(node.nodeid for node in item.listchain())):
+            guesses += self._earlier_guesses.get(owner, [])
         if not guesses:
             return report
         lines = [f"{read.location}: {read.operation} gave {read.value}" for read in guesses]
@@ -173,7 +184,10 @@ class CardPlugin:
         report.sections.append(("dryrun guessed these values", "\n".join(lines)))
         # A value can travel far from the line that read it, so any assertion may rest on it.
         asserted = call.excinfo is not None and call.excinfo.errisinstance(AssertionError)
-        if report.passed or (asserted and not _settings(item).get("strict")):
+        if _settings(item).get("strict"):
+            report.longrepr = report.longrepr or "dryrun: strict mode allows no guessed value"
+            report.outcome = "failed"
+        elif report.passed or asserted:
             report.outcome = "skipped"
             reason = f"GUESSED: {lines[0]}"
             report.longrepr = (str(item.path), (item.location[1] or 0) + 1, reason)

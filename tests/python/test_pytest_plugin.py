@@ -15,6 +15,14 @@ def shared_weights():
 def shared_loss():
     return torch.randn(4096, 4096, device="npu").sum().item()
 """
+GUESSED_AT_IMPORT = """
+import torch
+
+TOTAL = torch.randn(4096, 4096, device="npu").sum().item()
+
+def test_guess_at_import():
+    assert TOTAL != 0
+"""
 SUITE = """
 import unittest, dryrun, pytest, torch
 
@@ -61,6 +69,10 @@ def test_fail_by_the_fixture(dry_run):
 @pytest.mark.dryrun(strict=True)
 def test_fail_strictly():
     big().sum().item()
+
+@pytest.mark.dryrun(strict=True)
+def test_fail_strictly_by_a_shared_fixture(shared_loss):
+    pass
 
 @pytest.mark.dryrun(buget="1GiB")
 def test_fail_misspelt():
@@ -110,6 +122,7 @@ class TestCase(unittest.TestCase):
 def test_each_test_gets_the_outcome_in_its_name(shell):
     shell.write(CONFTEST, "conftest.py")
     shell.write(SUITE, "test_suite.py")
+    shell.write(GUESSED_AT_IMPORT, "test_import.py")
     result = shell.python(
         "-m", "pytest", "--dryrun", "--dryrun-device", "Ascend910B4", "--junit-xml", "junit.xml"
     )
@@ -117,9 +130,9 @@ def test_each_test_gets_the_outcome_in_its_name(shell):
     cases = list(ElementTree.parse(shell.folder / "junit.xml").iter("testcase"))
     found = {case.get("name"): outcomes[case[0].tag] if len(case) else "pass" for case in cases}
     assert found == {name: name.split("_")[1] for name in found}, result.stdout
-    assert len(found) == SUITE.count("def test_")
+    assert len(found) == SUITE.count("def test_") + 1
     assert result.status == 1
-    assert "6 guessed" in result.stdout.splitlines()[-1]
+    assert "7 guessed" in result.stdout.splitlines()[-1]
     for message in (
         "peak reserved memory is 66.00 MiB, and the budget is 65.00 MiB",
         "peak reserved memory is 66.00 MiB, and the budget is 1024.00 KiB",

@@ -35,7 +35,8 @@ Operator::Operator(const c10::OperatorHandle& operator_handle) : handle(operator
     const c10::AliasInfo* alias = argument.alias_info();
     // Batch norm updates its statistics without its schema saying so.
     const bool is_statistic =
-        name == "native_batch_norm" && absl::StartsWith(argument.name(), "running_");
+        IsOneOf(name, {"native_batch_norm", "batch_norm_gather_stats_with_counts"}) &&
+        absl::StartsWith(argument.name(), "running_");
     if (!is_statistic && (alias == nullptr || !alias->isWrite())) continue;
     written |= uint64_t{1} << i;
     if (argument.is_out() || (i == 0 && ignores_self)) overwritten |= uint64_t{1} << i;

@@ -65,7 +65,7 @@ void Capture::Replay() {
   if (computable_ && ComputeAgain()) return;
   if (Computing()) {
     ReportUncomputed("uncomputed", "a graph's replay cannot be computed",
-                     "It reads a guess, is updated, or holds a collective or a transfer.");
+                     "It reads or makes a guess, is updated, or holds a collective or a transfer.");
   }
   const ContentsLock lock;
   for (const WeakStorage& weak : written_) {

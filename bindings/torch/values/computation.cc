@@ -170,10 +170,12 @@ HostCall::HostCall(const Call& call) : op_(call.op), device_(DeviceOf(call)) {
 bool HostCall::Run() const {
   const HostWork work;
   const std::optional<Stack> computed = RunKernel(op_, arguments_, device_);
-  return computed && PairResults(op_, results_, *computed,
-                                 [](const at::Tensor& copy, const c10::IValue& values) {
-                                   if (!values.isNone()) copy.copy_(values.toTensor());
-                                 });
+  bool all_known = true;
+  const auto keep = [&all_known](const at::Tensor& copy, const c10::IValue& values) {
+    all_known = all_known && !values.isNone();
+    if (all_known) copy.copy_(values.toTensor());
+  };
+  return computed && PairResults(op_, results_, *computed, keep) && all_known;
 }
 
 }  // namespace dryrun::pytorch

@@ -33,11 +33,7 @@ bool Computing() { return compute_limit.load(std::memory_order_relaxed) > 0; }
 
 void AskToFillNewMemory(bool asked) { asked_to_fill = asked; }
 
-bool FillsNewMemory() {
-  return Computing() && at::globalContext().deterministicAlgorithms() &&
-         at::globalContext().deterministicFillUninitializedMemory() &&
-         (asked_to_fill || GetBackend().is_cuda());
-}
+bool FillsNewMemory() { return asked_to_fill && at::globalContext().deterministicAlgorithms(); }
 
 std::atomic<Bytes>& HeldValueBytes() {
   static std::atomic<Bytes> held = 0;

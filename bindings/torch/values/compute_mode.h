@@ -13,7 +13,7 @@ void SetComputeLimit(Bytes limit);
 bool Computing();
 
 // Under deterministic algorithms, PyTorch fills new memory with NaN or the largest integer.
-// torch_npu does so only once the program has set fill_uninitialized_memory.
+// As in torch_npu, that starts only once the program has set fill_uninitialized_memory.
 void AskToFillNewMemory(bool asked);
 bool FillsNewMemory();
 

@@ -2,6 +2,9 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include <cmath>
+#include <cstring>
+
 #include "bindings/torch/values/capture.h"
 #include "bindings/torch/values/compute_mode.h"
 
@@ -122,7 +125,10 @@ std::optional<c10::Scalar> UniformValue(const at::Tensor& tensor) {
     return std::nullopt;
   }
   const auto& [value, dtype] = *buffer->contents.uniform;
-  if (dtype == tensor.scalar_type() || value.toComplexDouble() == 0.0) return value;
+  const c10::complex<double> number = value.toComplexDouble();
+  const bool bits_are_zero =
+      number == 0.0 && !std::signbit(number.real()) && !std::signbit(number.imag());
+  if (dtype == tensor.scalar_type() || bits_are_zero) return value;
   return std::nullopt;
 }
 
@@ -211,12 +217,15 @@ void StoreUniform(const at::Tensor& tensor, const c10::Scalar& value, Knowledge 
   Buffer* buffer = BufferOf(tensor);
   if (buffer == nullptr || tensor.numel() == 0) return;
   // Through the dtype, which rounds the value or refuses it.
-  const at::Tensor element =
-      at::Tensor(at::detail::empty_cpu({}, tensor.scalar_type())).fill_(value);
+  const auto as_element = [&tensor](const c10::Scalar& number) -> at::Tensor {
+    return at::Tensor(at::detail::empty_cpu({}, tensor.scalar_type())).fill_(number);
+  };
+  const at::Tensor element = as_element(value);
   if (CoversStorage(tensor) && !tensor.is_conj() && !tensor.is_neg() && !buffer->keeps_host_copy) {
     buffer->contents = {.knowledge = knowledge, .uniform{{element.item(), tensor.scalar_type()}}};
   } else if (const auto before = UniformValue(tensor);
-             before && before->toComplexDouble() == element.item().toComplexDouble()) {
+             before && std::memcmp(as_element(*before).const_data_ptr(), element.const_data_ptr(),
+                                   element.nbytes()) == 0) {
     buffer->contents.blank = false;
     buffer->contents.knowledge = std::max(buffer->contents.knowledge, knowledge);
   } else {

@@ -15,9 +15,13 @@ namespace {
 constexpr int64_t kLargestComparedFloats = 4096;
 
 // Parts of the messages with which CPU kernels refuse values that stop a card too.
-constexpr std::array kValueErrors = {"out of bounds", "out of range", "should be between 0 and 1",
+constexpr std::array kValueErrors = {"out of bounds",
+                                     "out of range",
+                                     "should be between 0 and 1",
                                      "probability tensor contains",
-                                     "invalid multinomial distribution"};
+                                     "invalid multinomial distribution",
+                                     "not in the valid range",
+                                     "p_in >= 0"};
 
 bool IsFloat(const at::Tensor& tensor) { return tensor.is_floating_point() || tensor.is_complex(); }
 

@@ -53,7 +53,7 @@ def _check_shapes(recording: folder.Recording) -> None:
     default=session.Options.device,
     show_default=True,
     metavar="NAME|FILE",
-    help="The card that was recorded. It counts only when FILE is given to --device.",
+    help="The card that was recorded.",
 )
 @click.option("--stack", metavar="NAME", help="The recorded stack. Default: as the folder says.")
 def calibrate(paths: tuple[Path, ...], output: Path, device: str, stack: str | None) -> int:
@@ -68,7 +68,7 @@ def calibrate(paths: tuple[Path, ...], output: Path, device: str, stack: str | N
         _check_shapes(recording)
     stack = stack or _recorded_stack(recordings)
     card = _card(device, stack)
-    calibration = overlay.Calibration(recordings, card.software.cann if stack else None)
+    calibration = overlay.Calibration(recordings, card.software.cann if stack else None, card.cores)
     profile = calibration.profile
     try:
         profile.base = session.Options(device=device).with_whole_paths().device

@@ -9,7 +9,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-from dryrun import _core
+from dryrun import _core, messages
 from dryrun.recordings.folder import Kernel, Tensor
 
 # These make a dense copy of a view, so their result has the view's shape.
@@ -19,6 +19,10 @@ _HELPERS = {*_GATHERS, "Cast", "TransData", "MemSet", "TensorMove", "ViewCopy"}
 _OPERATORS = {
     "NonzeroV2": "nonzero",
     "Conv2D": "convolution",
+    "FlashAttentionUnpaddingScoreGrad": "npu_fusion_attention_grad",
+    "FlashAttentionVarLenScore": "npu_fusion_attention",
+    "GroupedMatmul": "npu_grouped_matmul",
+    "GroupedMatmulWeightNz": "npu_grouped_matmul",
     "RotaryPositionEmbedding": "npu_rotary_mul",
     "RotaryPositionEmbeddingGrad": "npu_rotary_mul_backward",
 }
@@ -26,6 +30,11 @@ _OPERATORS = {
 _ALIKE = {
     "_to_copy": ("_to_copy", "_npu_dtype_cast", "npu_dtype_cast"),
     "copy_": ("copy_", "clone"),
+    "npu_grouped_matmul": ("npu_grouped_matmul", "_scaled_grouped_mm"),
+    **{
+        name: (name, f"{name}_v2", f"{name}_v3")
+        for name in ("npu_fusion_attention", "npu_fusion_attention_grad")
+    },
     "zero_": ("zero_", "zeros", "zeros_like"),
 }
 
@@ -37,9 +46,23 @@ def _function(kernel: Kernel) -> str:
 
 
 @functools.cache
+def known_operators() -> frozenset[str]:
+    records = messages.Catalogue.FromString(_core.built_in_records()).record
+    return frozenset(name for record in records for name in record.name.split())
+
+
+@functools.cache
 def _operator(function: str) -> str:
     plain = re.sub(r"[^A-Za-z0-9]", "", function)
-    return _OPERATORS.get(plain) or _core.operator_of_cann_function(plain)
+    # A function's later versions serve the same operator, and torch_npu's own begin with npu_.
+    names = [plain, re.sub(r"V\d+$", "", plain)]
+    derived = [_core.operator_of_cann_function(name) for name in names]
+    choices = [*map(_OPERATORS.get, names), *derived, *(f"npu_{name}" for name in derived)]
+    known = known_operators()
+    found = (
+        each for each in choices if each and (each in known or each.removesuffix("_") in known)
+    )
+    return next(found, derived[0])
 
 
 @dataclasses.dataclass(eq=False)

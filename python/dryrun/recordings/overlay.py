@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from dryrun import _core, messages
+from dryrun import messages
 from dryrun.recordings import calls, workspaces
 from dryrun.recordings.calls import Call
 from dryrun.recordings.folder import BLOCKS, MIB, MODULES, TOTALS, Recording, Tensor
@@ -67,7 +67,11 @@ def _condition(call: Call) -> str | None:
     wanted = sorted([each.elements, _last_size(each), each.dtype] for each, _ in operands)
     views = sum(is_view for _, is_view in operands)
     made = [result.elements, result.dtype]
-    return f"{made} in result_kinds and large_views == {views} and is_given({wanted})"
+    condition = f"{made} in result_kinds and large_views == {views} and is_given({wanted})"
+    # The same tokens cost attention more in few sequences than in many.
+    if operands and "attention" in call.operators[0]:
+        condition += f" and inputs[0].shape == {list(operands[0][0].shape)}"
+    return condition
 
 
 def _count(number: int, noun: str) -> str:
@@ -83,16 +87,15 @@ def _listed(amounts: dict[str, Any]) -> str:
 class Calibration:
     """`profile` is the overlay, and `summary` says what it covers and what it does not."""
 
-    def __init__(self, recordings: Sequence[Recording], cann: float | None) -> None:
+    def __init__(self, recordings: Sequence[Recording], cann: float | None, cores: int) -> None:
         self.profile = messages.Profile()
         self.summary: list[str] = []
-        self._cann = cann
+        self._as_recorded = f"cores == {cores}" + (f" and cann == {cann}" if cann else "")
         self._shapes: dict[tuple[str, ...], dict[str, _Shape]] = collections.defaultdict(
             lambda: collections.defaultdict(_Shape)
         )
         self._seconds_left_out: dict[str, float] = collections.defaultdict(float)
-        records = messages.Catalogue.FromString(_core.built_in_records()).record
-        self._known = {name for record in records for name in record.name.split()}
+        self._known = calls.known_operators()
         for recording in recordings:
             self._add(recording)
         self._write_rules(sum(kernel.seconds for each in recordings for kernel in each.kernels))
@@ -181,7 +184,7 @@ class Calibration:
         if block:
             rule.unpadded = str(block - workspaces.PAD)
         if not (has_slack and block > MIB):
-            rule.recorded = f"cann == {self._cann}" if self._cann else "True"
+            rule.recorded = self._as_recorded
 
     def _write_overhead(self, recordings: Sequence[Recording]) -> None:
         """HCCL's buffers are left out, because a dry run adds them for each process group."""

@@ -5,6 +5,7 @@ import json
 
 import click
 import pytest
+import torch
 
 import dryrun
 from dryrun import _core, messages, session
@@ -88,7 +89,6 @@ def run(tmp_path, monkeypatch, capsys):
 def cost(call):
     """Its workspace's block in KiB, and its microseconds."""
     with dryrun.simulate(overlays=["mine.textproto"]):
-        import torch
         import torch_npu
 
         kept = []
@@ -230,8 +230,8 @@ def test_bad_usage(run, tmp_path, arguments, output, message):
     assert table.read_bytes() == before
 
 
-def test_a_real_recording_corrects_another_cards_workspace(run, ground_truth):
-    """A 910B2 has more cores than the recorded card, and so asks for more."""
+def test_a_real_recording_is_not_exact_for_another_card(run, ground_truth):
+    """A 910B2 has more cores than the recorded card, and its own rule asks for more."""
     run(ground_truth / "ascend-profiles/llm-rank0")
     card = session.Run(session.Options(device="910b2", overlays=["mine.textproto"]))
     query, key = ({"shape": [4096, 1, width], "dtype": "bfloat16"} for width in (2048, 1024))
@@ -239,4 +239,29 @@ def test_a_real_recording_corrects_another_cards_workspace(run, ground_truth):
     arguments = {"query": query, "key": key, "value": key, "atten_mask": mask}
     arguments |= {"head_num": 16, "input_layout": "SBH", "sparse_mode": 2}
     found = card.simulator.prepare("npu_fusion_attention", arguments, [query])
-    assert (found["workspace"] + 32, found["evidence"]) == (69_207_552, "exact")
+    assert (found["workspace"] + 32, found["evidence"]) == (69_207_552, "extrapolated")
+
+
+def test_attention_is_known_by_its_whole_shape_in_any_version(run, tmp_path):
+    name, shape = "aclnnFlashAttentionScoreV3_FlashAttentionScore_FlashAttentionScore", "512,1,256"
+    attention = kernel(name, 777, ";".join([shape] * 3), shape)
+    run(record(tmp_path / "flat", [("npu::npu_fusion_attention", [attention], 256.5, None)]))
+
+    def microseconds(length, batch):
+        def attend(bf16, _):
+            heads = [bf16(length, batch, 256) for _ in range(3)]
+            return torch.ops.npu.npu_fusion_attention(*heads, 2, "SBH")
+
+        return cost(attend)[1]
+
+    assert microseconds(512, 1) == 777 != microseconds(128, 4)
+
+
+@pytest.mark.parametrize(
+    ("function", "operator"),
+    [("GroupedMatmulV4", "npu_grouped_matmul"), ("MoeTokenPermute", "npu_moe_token_permute")],
+)
+def test_a_function_of_torch_npu_finds_its_operator(run, tmp_path, function, operator):
+    launched = kernel(f"aclnn{function}_{function}_{function}", 9, "64,64", "64,64")
+    run(record(tmp_path / "flat", [(f"npu::{operator}", [launched], 8.5, None)]))
+    assert f'name: "{operator}' in (tmp_path / "mine.textproto").read_text()

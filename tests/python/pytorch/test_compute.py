@@ -296,6 +296,8 @@ def test_a_tensor_from_dlpack_shares_its_values(computing):
 
 
 def test_new_memory_is_filled_once_the_program_asks(computing):
+    from dryrun.pytorch import native
+
     torch.use_deterministic_algorithms(True)
     try:
         torch.utils.deterministic.fill_uninitialized_memory = True
@@ -303,3 +305,35 @@ def test_new_memory_is_filled_once_the_program_asks(computing):
         assert torch.ones(1, dtype=torch.int8, device="npu").resize_(2).tolist() == [1, 127]
     finally:
         torch.use_deterministic_algorithms(False)
+        native.module.ask_to_fill_new_memory(False)
+
+
+def test_statistics_that_are_made_on_the_card_are_updated(computing):
+    x = torch.tensor([[1.0], [3.0]], device="npu")
+    running = [torch.zeros(1, device="npu"), torch.ones(1, device="npu")]
+    statistics = [each[None] for each in torch.batch_norm_stats(x, 0.0)]
+    torch.batch_norm_gather_stats_with_counts(
+        x, *statistics, *running, 0.5, 0.0, x.new_full([1], 2)
+    )
+    assert [each.item() for each in running] == [1, 1.5]
+
+
+def test_an_index_beyond_a_bag_of_embeddings_raises(computing):
+    with pytest.raises(IndexError, match="outside its 4 rows"):
+        nn.EmbeddingBag(4, 3).npu()(torch.tensor([[99]]).npu())
+
+
+def test_a_replay_does_not_pass_an_unknown_result_off_as_exact(computing):
+    x, graph = torch.randn(1, 1, 4, 4, device="npu"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        indices = nn.functional.max_pool2d(x, 2, return_indices=True)[1]
+    graph.replay()
+    indices.cpu()
+    assert guesses(computing)
+
+
+def test_a_fill_that_changes_one_bit_is_kept(computing):
+    large = torch.full((2,), 2**60, device="npu")
+    large[1] = 2**60 + 1
+    assert large.tolist() == [2**60, 2**60 + 1]
+    assert torch.full((1,), -0.0, device="npu").view(torch.int32).item() == -(2**31)

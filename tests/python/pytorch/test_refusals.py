@@ -124,6 +124,8 @@ ACCEPTED = [
     ("910b3", lambda: x(4, dtype=float64).clone()),
     ("910b3", lambda: torch._foreach_exp([x(4, dtype=int64)])),
     ("910b3", lambda: F.cross_entropy(x(2, 4), x(2, dtype=int32))),
+    ("910b3", lambda: F.cross_entropy(x(2, 4), x(2, dtype=torch.uint8))),
+    ("910b3", lambda: torch.fft.ifftshift(torch.fft.fftshift(x(4, 4, dtype=complex64)))),
     ("910b3", lambda: (x(4, dtype=complex64).requires_grad_() * 2j).abs().sum().backward()),
     ("910b3", lambda: repr(x(99, 99, dtype=complex64))),
     (

@@ -143,17 +143,18 @@ def _ask_to_fill(original: Wrapper, asked: bool) -> None:
 
 
 def _with_long_targets(original: Wrapper, /, *args: Any) -> Any:
-    """These Meta kernels take only int64. Whether the card takes int32 is for its record to say."""
+    """These Meta kernels refuse narrow targets. Whether a card does is for its record to say."""
 
     def is_narrow(value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.is_meta and value.dtype == torch.int32
+        is_meta = isinstance(value, torch.Tensor) and value.is_meta
+        return is_meta and value.dtype in (torch.int32, torch.uint8)
 
     return original(*(each.long() if is_narrow(each) else each for each in args))
 
 
 PATCHES = [
     *(
-        Wrap(ACCURACY, target, _with_long_targets, releases="<2.9", copies=False)
+        Wrap(ACCURACY, target, _with_long_targets, copies=False)
         for target in (
             "torch._decomp.decompositions:_nll_loss_forward",
             "torch._decomp.decompositions:_nll_loss_backward",

@@ -45,6 +45,8 @@ def _embedding_bag(
     padding_idx: int,
 ) -> tuple[Tensor, ...]:
     """The CPU's kernel may leave out each index's bag, which the gradient would then read as 0."""
+    if ((indices < 0) | (indices >= len(weight))).any():
+        raise IndexError(f"embedding_bag got an index outside its {len(weight)} rows")
     options = (scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset)
     sums, bags, *rest = torch.ops.aten._embedding_bag(
         weight, indices, offsets, *options, padding_idx
