@@ -17,7 +17,7 @@ from dryrun.recordings.folder import Kernel, Tensor
 
 PROFILES = Path(__file__).resolve().parents[2] / "shared/ground-truth/ascend-profiles"
 # The recordings do not name their cards. These have the recorded core counts and memory speeds.
-CARDS = {"llm-rank0": "910b4", "cnn-ddp-rank0": "910b2"}
+CARDS = {"llm-rank0": "910b4", "cnn-ddp-rank0": "910b2", "llm-rank2": "910b4"}
 
 # Kernels that the model treats specially, by PyTorch's names. The rest read their inputs and write
 # their outputs.
@@ -32,8 +32,14 @@ OPERATORS = {
     "GatherV2": "embedding",
     "ApplyAdamWV2": "_fused_adamw_",
     "ZerosLike": "zero_",
+    "RmsNorm": "npu_rms_norm",
+    "RmsNormGrad": "npu_rms_norm_backward",
+    "RotaryPositionEmbedding": "npu_rotary_mul",
+    "RotaryPositionEmbeddingGrad": "npu_rotary_mul_backward",
+    "SwiGlu": "npu_swiglu",
+    "SwiGluGrad": "npu_swiglu_backward",
 }
-FAMILIES = {"mm": "matrix products", "npu": "attention", "convolution": "convolutions"}
+FAMILIES = {"MatMul": "matrix products", "FlashAttention": "attention", "Conv2D": "convolutions"}
 # CANN runs these inside other operators. The simulator never sees them, so they count as missed.
 HIDDEN = ("TransData", "MemSet")
 
@@ -57,7 +63,8 @@ def operands(kernel: Kernel) -> tuple[dict[str, Any], list[Tensor]]:
     others: dict[str, Any] = {"overload": ""}
     if kernel.type.startswith("MatMul"):
         # The recording has a transposed matrix as it is stored.
-        (rows, columns), dtype = outputs[0]
+        (*batch, columns), dtype = outputs[0]
+        rows = math.prod(batch)
         depth = math.prod(inputs[0].shape) // rows
         inputs = [*inputs[2:], Tensor((rows, depth), dtype), Tensor((depth, columns), dtype)]
     elif kernel.type.startswith("FlashAttention"):
@@ -80,17 +87,24 @@ def operands(kernel: Kernel) -> tuple[dict[str, Any], list[Tensor]]:
     return {name: x._asdict() for name, x in zip(names, inputs, strict=False)} | others, outputs
 
 
-def timings(path: Path) -> Iterator[Timing]:
-    """Without collectives: their sizes were not recorded, and their durations include waiting."""
+def prepared(path: Path) -> Iterator[tuple[Kernel, str, dict[str, Any], list[Tensor]]]:
+    """Each kernel with its family, what the simulator makes of it, and its results."""
     simulator = session.Run(session.Options(device=CARDS[path.name])).simulator
     for kernel in folder.read(path).kernels:
         if kernel.type in HIDDEN:
-            yield Timing("kernels inside CANN", 0, kernel.seconds)
+            yield kernel, "kernels inside CANN", {"seconds": 0}, []
             continue
-        name = OPERATORS.get(kernel.type, kernel.type)
         arguments, outputs = operands(kernel)
-        estimated = simulator.prepare(name, arguments, [x._asdict() for x in outputs])["seconds"]
-        yield Timing(FAMILIES.get(name.partition("_")[0], "the rest"), estimated, kernel.seconds)
+        name = OPERATORS.get(kernel.type, kernel.type)
+        family = next((FAMILIES[each] for each in FAMILIES if each in kernel.type), "the rest")
+        found = simulator.prepare(name, arguments, [x._asdict() for x in outputs])
+        yield kernel, family, found, outputs
+
+
+def timings(path: Path) -> Iterator[Timing]:
+    """Without collectives, whose durations include waiting."""
+    for kernel, family, found, _ in prepared(path):
+        yield Timing(family, found["seconds"], kernel.seconds)
 
 
 def table(profiles: Path) -> str:

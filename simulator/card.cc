@@ -95,10 +95,15 @@ absl::Status CheckAmounts(const Profile& profile) {
     if (amount < 0 || amount > kLargestMemory) return Invalid(amount, " is out of range");
   }
   const Performance& speed = profile.performance();
-  if (speed.half_tflops() > 0 && speed.float_tflops() > 0 &&
-      speed.memory_terabytes_per_second() > 0) {
-    return absl::OkStatus();
+  const Speeds& speeds = speed.speeds();
+  std::vector<double> rates = {speed.half_tflops(), speed.float_tflops(),
+                               speed.memory_terabytes_per_second(), speeds.vector().memory_share(),
+                               speeds.links().share()};
+  for (const Speeds::Matrix* kind : {&speeds.product(), &speeds.attention(),
+                                     &speeds.inference_attention(), &speeds.convolution()}) {
+    rates.insert(rates.end(), {kind->compute_share(), kind->memory_share()});
   }
+  if (std::ranges::all_of(rates, [](double rate) { return rate > 0; })) return absl::OkStatus();
   return Invalid("every figure under performance must be above 0");
 }
 
@@ -149,6 +154,23 @@ void FillChip(Profile& profile) {
   }
 }
 
+absl::Status FillSpeeds(Profile& profile) {
+  Speeds& own = *profile.mutable_performance()->mutable_speeds();
+  if (own.name().empty()) own.set_name(profile.device_type() == "cuda" ? "a100" : "a2");
+  const auto& all = BuiltInCards().speeds();
+  const auto named = std::ranges::find(all, own.name(), &Speeds::name);
+  if (named == all.end()) {
+    return Invalid("the speeds '", own.name(), "' are none of ",
+                   absl::StrJoin(all, ", ", [](std::string* out, const Speeds& speeds) {
+                     out->append(speeds.name());
+                   }));
+  }
+  Speeds merged = *named;
+  merged.MergeFrom(own);
+  own = std::move(merged);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Profile> Compose(const Profile& top, const std::filesystem::path& folder,
                                 const CardOptions& options) {
   Layers layers;
@@ -178,6 +200,7 @@ absl::StatusOr<Profile> Compose(const Profile& top, const std::filesystem::path&
   merged.clear_base();
   merged.clear_alias();
   FillChip(merged);
+  DRYRUN_RETURN_IF_ERROR(FillSpeeds(merged));
   return merged;
 }
 

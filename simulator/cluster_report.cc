@@ -92,7 +92,9 @@ Report MergeReports(const std::vector<RankOutcome>& outcomes, int cards) {
     for (const RankReport& card : report->ranks()) {
       RankReport& entry = *merged.add_ranks() = card;
       entry.set_rank(rank);
-      entry.set_stands_for(FormatRanks(stand_ins.RepresentedBy(rank)));
+      const std::vector<int> represented = stand_ins.RepresentedBy(rank);
+      entry.set_stands_for(FormatRanks(represented));
+      if (entry.has_step()) entry.mutable_step()->set_cards(static_cast<int>(represented.size()));
     }
     merged.set_steps(std::max(merged.steps(), report->steps()));
     if (report->compilations().count() > merged.compilations().count()) {

@@ -7,6 +7,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "simulator/analysis/analysis.h"
 #include "simulator/profile.pb.h"
 #include "tracing/status.h"
 
@@ -44,15 +45,6 @@ absl::StatusOr<Protection> ProtectionFor(const CollectiveCall& call, const Inter
                                                   : Protection::kRecordUntilWait;
 }
 
-int NodeOf(int rank, const Card& card) {
-  return rank / std::max(card.profile().interconnect().cards_per_node(), 1);
-}
-
-bool SpansNodes(const std::vector<int>& ranks, const Card& card) {
-  return std::ranges::any_of(
-      ranks, [&](int rank) { return NodeOf(rank, card) != NodeOf(ranks.front(), card); });
-}
-
 }  // namespace
 
 Communicator::Communicator(std::shared_ptr<Simulator> simulator, GroupSpec group,
@@ -60,7 +52,7 @@ Communicator::Communicator(std::shared_ptr<Simulator> simulator, GroupSpec group
     : simulator_(std::move(simulator)),
       group_(std::move(group)),
       options_(options),
-      spans_nodes_(SpansNodes(group_.ranks, simulator_->card())) {}
+      placement_(simulator_->card(), group_.ranks, group_.ranks.at(options.rank)) {}
 
 absl::Status Communicator::Connect(const Context& context) {
   if (options_.on_host) return absl::OkStatus();
@@ -83,6 +75,7 @@ absl::StatusOr<Transfer> Communicator::Issue(const CollectiveCall& call, const C
     Traffic::Tally& tally = traffic.tallies[call.kind];
     ++tally.calls;
     tally.bytes += call.bytes;
+    transfer.starts_at = device.timeline().host_time();
     if (options_.on_host) return absl::OkStatus();
 
     const bool pairwise = IsPointToPoint(call.kind) && !call.batched;
@@ -111,15 +104,37 @@ absl::StatusOr<Transfer> Communicator::Issue(const CollectiveCall& call, const C
     timeline.StreamWait(transfer.stream, timeline.Record(context.stream));
     Context on_link = context;
     on_link.stream = transfer.stream;
-    DRYRUN_RETURN_IF_ERROR(
-        device.Launch({.operation = {NameOf(call.kind)}, .duration = duration}, on_link));
+    const Kernel kernel{.operation = {NameOf(call.kind)},
+                        .duration = duration,
+                        .activity = Activity::kCommunicating};
+    DRYRUN_RETURN_IF_ERROR(device.Launch(kernel, on_link));
     transfer.completes_at = timeline.Record(transfer.stream);
+    transfer.starts_at = transfer.completes_at - duration;
+    if (!device.capturing()) transfer.span = device.analysis().last_span();
+    if (call.kind == Collective::kAllReduce || call.kind == Collective::kReduceScatter) {
+      device.analysis().clock().OnReduction(placement_.ranks, call.bytes);
+    }
     return absl::OkStatus();
   }));
   if (first_use && !options_.on_host && !traits.caveat().empty()) {
     simulator_->AddNote(traits.caveat());
   }
   return transfer;
+}
+
+void Communicator::Meet(Transfer& transfer, Seconds others_ready_at) {
+  const Seconds delay = others_ready_at - transfer.starts_at;
+  if (delay <= 0 || !(options_.on_host || transfer.span)) return;
+  const auto put_off = [&](Device& device) {
+    device.analysis().OnWait(transfer.span, transfer.starts_at, delay);
+    if (options_.on_host) {
+      device.timeline().HostWait(others_ready_at);
+    } else {
+      device.timeline().StreamWait(transfer.stream, transfer.completes_at += delay);
+    }
+    return absl::OkStatus();
+  };
+  simulator_->WithDevice(transfer.device, put_off).IgnoreError();
 }
 
 void Communicator::Wait(const Transfer& transfer, const Context& context,
@@ -173,31 +188,12 @@ Traffic::Group& Communicator::TrafficOn(Device& device, int index) {
   return *traffic;
 }
 
-// A ring, at the speed of its slowest link. A ring across nodes uses the network ports of all its
-// cards in a node at once, and never beats the links inside one.
 Seconds Communicator::Duration(const CollectiveCall& call) const {
   const Card& card = simulator_->card();
-  const Interconnect& traits = card.profile().interconnect();
-  const int own_node = NodeOf(group_.ranks[options_.rank], card);
-  const auto size = static_cast<double>(group_.ranks.size());
-  double speed = traits.node_gigabytes_per_second();
-  double passes = (size - 1) / size;
-  if (IsPointToPoint(call.kind)) {
-    passes = 1;
-    if (NodeOf(group_.ranks[call.peer], card) != own_node) {
-      speed = traits.network_gigabytes_per_second();
-    }
-  } else if (spans_nodes_) {
-    const auto neighbours = std::ranges::count_if(
-        group_.ranks, [&](int rank) { return NodeOf(rank, card) == own_node; });
-    const double ports = call.kind == Collective::kAllToAll ? 1 : static_cast<double>(neighbours);
-    speed = std::min(speed, ports * traits.network_gigabytes_per_second());
-  }
-  if (call.kind == Collective::kAllReduce) passes *= 2;
-  constexpr Seconds kLatency = 10e-6;
-  constexpr double kShareOfPeak = 0.7;
-  if (speed <= 0) return kLatency;
-  return kLatency + passes * static_cast<double>(call.bytes) / (kShareOfPeak * speed * 1e9);
+  if (!IsPointToPoint(call.kind)) return CollectiveSeconds(card, call.kind, call.bytes, placement_);
+  const int own = group_.ranks[options_.rank];
+  return CollectiveSeconds(card, call.kind, call.bytes,
+                           {card, {own, group_.ranks[call.peer]}, own});
 }
 
 }  // namespace dryrun

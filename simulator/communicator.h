@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/types/span.h"
+#include "simulator/links.h"
 #include "simulator/simulator.h"
 #include "simulator/traffic.h"
 
@@ -41,6 +42,9 @@ struct Transfer {
   StreamId stream = StreamId::kDefault;
   Seconds completes_at = 0;
   Protection protection = Protection::kNone;
+  // When this rank was ready for it.
+  Seconds starts_at = 0;
+  std::optional<int64_t> span;
 };
 
 class Communicator {
@@ -67,6 +71,8 @@ class Communicator {
   // `tensors` are the allocations that the collective reads or writes.
   absl::StatusOr<Transfer> Issue(const CollectiveCall& call, const Context& context,
                                  absl::Span<Allocation* const> tensors = {});
+  // Puts the transfer off until the last of the other ranks is ready. All ranks share one clock.
+  void Meet(Transfer& transfer, Seconds others_ready_at);
   // Makes the context's stream wait. `tensors` are those of Issue that are still allocated.
   void Wait(const Transfer& transfer, const Context& context,
             absl::Span<Allocation* const> tensors = {});
@@ -89,7 +95,7 @@ class Communicator {
   const std::shared_ptr<Simulator> simulator_;
   const GroupSpec group_;
   const Options options_;
-  const bool spans_nodes_;
+  const Placement placement_;
   // By card, and then by peer.
   std::map<std::pair<int, int>, Link> links_;
   std::map<int, Traffic::Group*> traffic_;

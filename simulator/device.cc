@@ -8,6 +8,7 @@
 #include "simulator/allocator/dynamic_pool.h"
 #include "simulator/analysis/analysis.h"
 #include "simulator/profile.pb.h"
+#include "simulator/roofline.h"
 #include "tracing/report.pb.h"
 #include "tracing/status.h"
 
@@ -132,9 +133,18 @@ absl::Status Device::Launch(const Kernel& kernel, const Context& context) {
   }
   if (!options_.keeps_blas_workspace) ReleaseBlasWorkspaces();
   if (capturing()) return absl::OkStatus();
-  timeline_.Launch(context.stream, kernel.duration);
-  analysis_->OnLaunch(kernel, context);
+  const Seconds duration = context.DurationOf(kernel);
+  timeline_.Launch(context.stream, duration);
+  analysis_->OnLaunch(kernel, context, duration);
   return absl::OkStatus();
+}
+
+void Device::Copy(Bytes bytes, bool to_host, const Context& context) {
+  const Kernel copy{.operation = {to_host ? "copy to the host" : "copy to the card"},
+                    .duration = CopySeconds(card_, bytes),
+                    .activity = Activity::kCopying};
+  // It asks for no memory.
+  Launch(copy, context).IgnoreError();
 }
 
 absl::Status Device::UseWorkspace(Bytes size, const Context& context) {

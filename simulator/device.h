@@ -42,6 +42,12 @@ struct Context {
   Source source = Source::kCachingAllocator;
   // A launch stands for part of an operator that the card has whole, and that has been checked.
   bool checked = false;
+  // The program allows TF32 for this kind of kernel.
+  bool tf32 = false;
+
+  Seconds DurationOf(const Kernel& kernel) const {
+    return tf32 && kernel.tf32_duration > 0 ? kernel.tf32_duration : kernel.duration;
+  }
 };
 
 class Device {
@@ -69,6 +75,8 @@ class Device {
   absl::StatusOr<Allocation*> Allocate(Bytes size, const Context& context);
   void Free(Allocation* allocation);
   absl::Status Launch(const Kernel& kernel, const Context& context);
+  // Takes the time of a copy to or from the host.
+  void Copy(Bytes bytes, bool to_host, const Context& context);
   // The next product takes its workspace anew.
   void ReleaseBlasWorkspaces();
   void EnterPhase(Phase phase);

@@ -41,6 +41,12 @@ struct ResultChange {
   bool staged = false;
 };
 
+// An embedding's work.
+struct Lookup {
+  int64_t table_rows = 0;
+  int64_t tokens = 0;
+};
+
 // Made once for each distinct Operation by Card::Prepare, and launched many times.
 struct Kernel {
   // Without its arguments.
@@ -70,6 +76,14 @@ struct Kernel {
   std::vector<ResultChange> result_changes;
   // Why one of its record's rules could not be applied.
   std::string rule_error;
+
+  Activity activity = Activity::kComputing;
+  double multiply_adds = 0;
+  double bytes_moved = 0;
+  // If above 0, the duration where the program allows TF32 for its kind of kernel.
+  Seconds tf32_duration = 0;
+  bool is_convolution = false;
+  Lookup lookup;
 };
 
 }  // namespace dryrun

@@ -1,5 +1,5 @@
-// How long a kernel takes on a card, estimated from its peak rates: it is bound by arithmetic or
-// by memory, whichever is slower. docs/step-time.md gives the error against real kernels.
+// How long a kernel takes on a card, from the work that its record gives and the card's fitted
+// speeds. docs/step-time.md has the formulas, and the error against real kernels.
 #pragma once
 
 #include "simulator/card.h"
@@ -7,5 +7,8 @@
 namespace dryrun {
 
 Seconds KernelSeconds(const Card& card, const Operation& operation);
+
+// Of a copy between the host and the card.
+Seconds CopySeconds(const Card& card, Bytes bytes);
 
 }  // namespace dryrun

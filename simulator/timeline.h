@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "absl/container/flat_hash_map.h"
 #include "simulator/ids.h"
@@ -16,17 +17,26 @@ namespace dryrun {
 
 using Seconds = double;
 
+// What a card's time goes to. Where several overlap, the first counts.
+enum class Activity : uint8_t { kComputing, kCopying, kCommunicating, kWaitingForRanks };
+
 class Timeline {
  public:
   void Launch(StreamId stream, Seconds duration) {
     Seconds& oldest = in_flight_[launches_++ % in_flight_.size()];
     host_ = std::max(host_ + kLaunchCost, oldest);
+    oldest = Append(stream, duration);
+  }
+  // Costs the host nothing, as the kernels of a captured graph do. Returns when it ends.
+  Seconds Append(StreamId stream, Seconds duration) {
     Seconds& busy_until = busy_until_[stream];
     last_start_ = std::max(busy_until, host_);
-    oldest = busy_until = last_start_ + duration;
+    return busy_until = last_start_ + duration;
   }
   // When the latest launch starts to run.
   Seconds last_start() const { return last_start_; }
+
+  Seconds host_time() const { return host_; }
 
   // When an event recorded on `stream` now would complete.
   Seconds Record(StreamId stream) { return std::max(busy_until_[stream], host_); }

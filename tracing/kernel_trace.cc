@@ -1,5 +1,6 @@
 #include "tracing/kernel_trace.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cmath>
 
@@ -13,7 +14,8 @@ namespace {
 // main one.
 constexpr int kFirstProcess = 1'000'000;
 constexpr int64_t kStepTrack = 1;
-constexpr int64_t kFirstStreamTrack = 2;
+constexpr int64_t kWaitTrack = 2;
+constexpr int64_t kFirstStreamTrack = 3;
 
 std::string Quoted(absl::string_view text) {
   std::string quoted = "\"";
@@ -55,6 +57,13 @@ void KernelTrace::AddStep(const Span& span, int64_t step) {
   AddSlice(span, kStepTrack, absl::StrCat("step ", step), "");
 }
 
+void KernelTrace::AddWait(Span span) {
+  span.start = std::max(span.start, waited_until_);
+  if (span.start >= span.end) return;
+  waited_until_ = span.end;
+  AddSlice(span, kWaitTrack, "waiting for other ranks", "");
+}
+
 void KernelTrace::AddSlice(const Span& span, int64_t track, absl::string_view name,
                            absl::string_view args) {
   const int process = kFirstProcess + span.device;
@@ -64,8 +73,9 @@ void KernelTrace::AddSlice(const Span& span, int64_t track, absl::string_view na
   };
   if (named_tracks_.emplace(span.device, track).second) {
     set_name("process", absl::StrFormat("card %d (estimated)", span.device));
-    set_name("thread",
-             track == kStepTrack ? "steps" : absl::StrCat("stream ", track - kFirstStreamTrack));
+    set_name("thread", track == kStepTrack   ? "steps"
+                       : track == kWaitTrack ? "waits"
+                                             : absl::StrCat("stream ", track - kFirstStreamTrack));
   }
   const double start = Microseconds(span.start);
   Write(

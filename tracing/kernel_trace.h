@@ -33,6 +33,8 @@ class KernelTrace {
                  const Site& site);
   void AddMemory(const Span& span, Bytes allocated, Bytes reserved);
   void AddStep(const Span& span, int64_t step);
+  // For other ranks. What overlaps an earlier wait is left out.
+  void AddWait(Span span);
 
   // Later events are dropped.
   bool full() const { return kernels_ >= kMostKernels; }
@@ -53,6 +55,7 @@ class KernelTrace {
   std::string unwritten_;
   absl::flat_hash_set<std::pair<int, int64_t>> named_tracks_;
   int64_t kernels_ = 0;
+  double waited_until_ = 0;
   bool empty_ = true;
 };
 

@@ -11,6 +11,7 @@
 #include "google/protobuf/util/json_util.h"
 #include "tracing/bytes.h"
 #include "tracing/cluster_text.h"
+#include "tracing/step_time.h"
 #include "tracing/verdict.h"
 
 namespace dryrun {
@@ -188,10 +189,6 @@ void AppendRank(const Report& report, const RankReport& rank, std::string& text)
   }
   AppendHolders("Modules that hold most", peak.modules(), text);
   AppendHolders("Lines that hold most", peak.lines(), text);
-  if (rank.has_estimated_step_seconds()) {
-    StrAppendFormat(&text, "\nStep time: about %s, an estimate from the card's peak rates\n",
-                    FormatSeconds(rank.estimated_step_seconds()));
-  }
 }
 
 void AppendGroups(absl::string_view title,
@@ -357,6 +354,7 @@ std::string RenderText(const Report& report) {
     AppendRank(report, rank, text);
     text += RenderTraffic(rank);
   }
+  text += RenderStepTime(report);
   AppendDoubts(report.operators(), text);
   AppendInputs(report, text);
   AppendCompilations(report.compilations(), text);

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "tracing/report.h"
+#include "tracing/step_time.h"
 
 namespace dryrun {
 namespace {
@@ -109,6 +110,7 @@ void Judge(Report& report) {
         absl::StrCat("no portability finding is allowed, and the run has ", findings));
   }
   WarnOfThinHeadroom(report);
+  SumUpSteps(report);
 }
 
 std::vector<Note> NotesOf(const Report& report) {

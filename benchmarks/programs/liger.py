@@ -199,7 +199,6 @@ def multi_token_attention(s: Sizes, sparse: bool) -> Program:
 
 
 def neighborhood_attention(s: Sizes) -> Program:
-    """The original also fills the mask element by element, which takes time and no memory."""
     linears = [nn.Linear(s.hidden_size, s.hidden_size, device="cuda") for _ in range(8)]
 
     def attend(x: Tensor) -> Tensor:
@@ -208,6 +207,12 @@ def neighborhood_attention(s: Sizes) -> Program:
         )
         scores = query @ key.mT * query.size(-1) ** -0.5
         near = torch.zeros(s.seq_len, s.seq_len, dtype=torch.bool, device="cuda")
+        # As in the original, where these launches take most of the time.
+        reach = s.kernel_size // 2 * s.dilation
+        for row in range(s.seq_len):
+            for column in range(row - reach, row + reach + 1, s.dilation):
+                if 0 <= column < s.seq_len:
+                    near[row, column] = True
         scores = scores.masked_fill(~near, -torch.inf)
         weights = scores.softmax(-1)
         return linears[3]((weights @ value).transpose(1, 2).flatten(2))

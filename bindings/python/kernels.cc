@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "simulator/links.h"
 #include "simulator/operators/evaluator.h"
 
 namespace dryrun::python {
@@ -52,8 +53,20 @@ py::dict PrepareKernel(const Simulator& simulator, const std::string& name,
   constexpr std::array kEvidence = {"exact", "read", "extrapolated", "unknown"};
   return py::dict(py::arg("workspace") = kernel->workspace,
                   py::arg("evidence") = kEvidence[static_cast<size_t>(kernel->evidence)],
-                  py::arg("seconds") = kernel->duration, py::arg("issues") = issues,
+                  py::arg("seconds") = kernel->duration,
+                  py::arg("multiply_adds") = kernel->multiply_adds,
+                  py::arg("bytes_moved") = kernel->bytes_moved, py::arg("issues") = issues,
                   py::arg("rule_error") = kernel->rule_error);
+}
+
+double TimeCollective(const Simulator& simulator, const std::string& name, Bytes bytes,
+                      const std::vector<int>& ranks) {
+  for (int number = 0; number <= static_cast<int>(Collective::kSend); ++number) {
+    const auto kind = static_cast<Collective>(number);
+    if (name != NameOf(kind)) continue;
+    return CollectiveSeconds(simulator.card(), kind, bytes, {simulator.card(), ranks, ranks.at(0)});
+  }
+  throw py::value_error("no collective is called " + name);
 }
 
 }  // namespace dryrun::python

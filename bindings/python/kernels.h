@@ -14,4 +14,8 @@ namespace dryrun::python {
 pybind11::dict PrepareKernel(const Simulator& simulator, const std::string& name,
                              const pybind11::dict& arguments, const pybind11::list& outputs);
 
+// Of a collective among `ranks`, by torch.distributed's name for it.
+double TimeCollective(const Simulator& simulator, const std::string& name, Bytes bytes,
+                      const std::vector<int>& ranks);
+
 }  // namespace dryrun::python

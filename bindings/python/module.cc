@@ -10,6 +10,7 @@
 #include "bindings/python/last_words.h"
 #include "bindings/python/python_sites.h"
 #include "google/protobuf/descriptor.pb.h"
+#include "simulator/analysis/analysis.h"
 #include "simulator/catalogue.h"
 #include "simulator/cluster_report.h"
 #include "simulator/profile.pb.h"
@@ -114,6 +115,10 @@ void BindAllocatorControls(py::class_<Simulator, std::shared_ptr<Simulator>>& si
       .def("end_capture", OnDevice(+[](Device& device, int64_t stream) {
              return device.EndCapture(StreamId{stream});
            }))
+      .def("set_job_tokens", OnDevice(+[](Device& device, int64_t tokens) {
+             device.analysis().clock().set_job_tokens(tokens);
+             return absl::OkStatus();
+           }))
       .def("capturing", FromDevice(+[](Device& device) { return device.capturing(); }));
 }
 
@@ -185,6 +190,7 @@ void BindSimulator(py::module_& module) {
       .def("stop_kernel_trace", [](Simulator& self) { ThrowIfError(self.StopKernelTrace()); })
       .def("keep_history", &Simulator::KeepHistory)
       .def("prepare", PrepareKernel)
+      .def("collective_seconds", TimeCollective)
       .def("snapshot",
            [](Simulator& self, bool with_history) {
              Snapshot snapshot;

@@ -4,6 +4,7 @@
 // declares the methods that it lacks, and PyTorch then never calls them.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <torch/version.h>
@@ -37,6 +38,18 @@ struct DeviceAllocator : c10::Allocator {
   virtual std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) = 0;
 };
 #endif
+
+inline bool AllowsTf32(bool for_convolution) {
+  const at::Context& settings = at::globalContext();
+#if DRYRUN_TORCH_AT_LEAST(2, 10)
+  const at::Float32Op kind = for_convolution ? at::Float32Op::CONV : at::Float32Op::MATMUL;
+  return settings.float32Precision(at::Float32Backend::CUDA, kind) == at::Float32Precision::TF32;
+#elif DRYRUN_TORCH_AT_LEAST(2, 9)
+  return settings.float32Precision("cuda", for_convolution ? "conv" : "matmul") == "tf32";
+#else
+  return for_convolution ? settings.allowTF32CuDNN() : settings.allowTF32CuBLAS();
+#endif
+}
 
 inline void SetOomRejections([[maybe_unused]] DeviceStats& stats, [[maybe_unused]] int64_t count) {
 #if DRYRUN_TORCH_AT_LEAST(2, 12)

@@ -70,7 +70,12 @@ void TagModule(py::handle module, uint32_t scope) {
 void TagOptimizer(const py::list& groups, const py::dict& state) {
   for (const py::handle group : groups) {
     for (const py::handle parameter : group["params"]) {
-      const ScopeId scope = Tag(parameter, Category::kParameter, ScopeId::kNone);
+      // An integration has said so of master weights.
+      const Buffer* own_buffer = BufferOf(THPVariable_Unpack(parameter.ptr()));
+      const bool is_master =
+          own_buffer != nullptr && own_buffer->allocation->category == Category::kOptimizerState;
+      const ScopeId scope = Tag(
+          parameter, is_master ? Category::kOptimizerState : Category::kParameter, ScopeId::kNone);
       const at::Tensor& gradient = THPVariable_Unpack(parameter.ptr()).mutable_grad();
       if (const Buffer* buffer = gradient.defined() ? BufferOf(gradient) : nullptr) {
         buffer->simulator->Tag(buffer->allocation, Category::kGradient, scope);
@@ -124,6 +129,11 @@ PYBIND11_MODULE(_device, module) {
   module.def("set_device", [](c10::DeviceIndex index) { SetCurrentDevice(Resolve(index)); });
   module.def("default_generator", DefaultGenerator);
   module.def("resize_storage", ResizeStorage);
+  // Frees the storage's own memory. It does not keep that at `address` allocated.
+  module.def("point_storage_at", [](const at::Tensor& tensor, uintptr_t address) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): nothing is ever read there.
+    tensor.storage().set_data_ptr_noswap({reinterpret_cast<void*>(address), tensor.device()});
+  });
 
   module.def("set_in_optimizer", SetInOptimizer);
   py::enum_<Category>(module, "Category")

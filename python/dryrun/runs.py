@@ -50,6 +50,8 @@ class Options:
     compute: bool = False
     # The host memory that each process may take for values. None is a share of half the host's.
     compute_limit: int | str | None = None
+    # Whether it says that it has begun even when it is inside another run.
+    announces: bool = True
 
     def with_whole_paths(self) -> "Options":
         """For a process that may work in another folder."""
@@ -137,7 +139,11 @@ class Run:
         if self._job_folder is None:
             outer = around(self)
             self.cleanup.callback(_core.detach, outer.simulator if outer else None)
-            self.announce()
+            # A process always says once that its card is virtual.
+            if outer and not self.options.announces:
+                _core.detach(self.simulator)
+            else:
+                self.announce()
             self.cleanup.callback(shutil.rmtree, self.scratch, ignore_errors=True)
         else:
             # Makes it current in silence. Most Python processes of a job never load a framework.

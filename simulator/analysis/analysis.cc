@@ -69,9 +69,9 @@ void Analysis::OnStep() {
   growth_.CompleteStep();
   const Seconds now = device_.timeline().AllDoneAt();
   if (kernel_trace_ != nullptr) {
-    kernel_trace_->AddStep({index_, step_began_at_, now}, device_.ledger().step());
+    kernel_trace_->AddStep({index_, clock_.step_began_at(), now}, device_.ledger().step());
   }
-  last_step_ = now - std::exchange(step_began_at_, now);
+  clock_.CompleteStep(now);
 }
 
 void Analysis::RestartSteps() {
@@ -80,10 +80,18 @@ void Analysis::RestartSteps() {
   if (history_ != nullptr) history_->RestartSteps();
 }
 
-void Analysis::Trace(const Kernel& kernel, const Context& context) {
-  const Timeline& timeline = device_.timeline();
-  const KernelTrace::Span span{index_, timeline.last_start(),
-                               timeline.last_start() + kernel.duration};
+void Analysis::OnWait(std::optional<StepClock::SpanId> span, Seconds start, Seconds delay) {
+  if (span) clock_.Postpone(*span, delay);
+  clock_.Add(Activity::kWaitingForRanks, start, start + delay);
+  if (kernel_trace_ != nullptr) kernel_trace_->AddWait({index_, start, start + delay});
+}
+
+void Analysis::OnLaunch(const Kernel& kernel, const Context& context, Seconds duration) {
+  const Seconds start = device_.timeline().last_start();
+  last_span_ = clock_.Add(kernel.activity, start, start + duration);
+  clock_.CountWork(kernel, device_.ledger().phase());
+  if (kernel_trace_ == nullptr || kernel_trace_->full()) return;
+  const KernelTrace::Span span{index_, start, start + duration};
   kernel_trace_->AddMemory(span, device_.ledger().bytes(), device_.ReservedBytes());
   kernel_trace_->AddKernel(span, static_cast<int64_t>(context.stream), kernel.operation.name,
                            DescribeInputs(kernel.operation.inputs), context.site);
@@ -91,7 +99,7 @@ void Analysis::Trace(const Kernel& kernel, const Context& context) {
 
 void Analysis::Describe(Report& report, RankReport& rank) const {
   // The first step includes the set-up.
-  if (steps_ >= 2) rank.set_estimated_step_seconds(last_step_);
+  if (steps_ >= 2) clock_.Describe(card_, rank);
   growth_.Describe(rank);
   if (history_ != nullptr) history_->Describe(*rank.mutable_history());
   const bool fits = !rank.has_out_of_memory() &&

@@ -6,9 +6,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "simulator/analysis/growth.h"
 #include "simulator/analysis/history.h"
+#include "simulator/analysis/step_clock.h"
 #include "simulator/device.h"
 #include "simulator/replay/request_log.h"
 #include "tracing/kernel_trace.h"
@@ -41,16 +43,18 @@ class Analysis {
   // What this stack allocates is meant to grow, as a KV cache is.
   void ExpectGrowth(StackId stack) { growth_.Expect(stack); }
   // After the timeline has queued it.
-  void OnLaunch(const Kernel& kernel, const Context& context) {
-    if (kernel_trace_ != nullptr && !kernel_trace_->full()) Trace(kernel, context);
-  }
+  void OnLaunch(const Kernel& kernel, const Context& context, Seconds duration);
+  // The card, or for no span its host, had to wait for other ranks from `start` on.
+  void OnWait(std::optional<StepClock::SpanId> span, Seconds start, Seconds delay);
+  StepClock& clock() { return clock_; }
+  // Of the latest launch.
+  StepClock::SpanId last_span() const { return last_span_; }
 
   // `rank` must already have its figures, and `report` its limits. If the card overflowed, the
   // figures become those on the smallest card that does not.
   void Describe(Report& report, RankReport& rank) const;
 
  private:
-  void Trace(const Kernel& kernel, const Context& context);
   void FindNeed(const RequestLog::Result& replayed, Report& report, RankReport& rank) const;
   void Advise(const RequestLog::Result& baseline, const Report& report, RankReport& rank) const;
 
@@ -65,8 +69,8 @@ class Analysis {
   Bytes outside_ = 0;
   int64_t steps_ = 0;
   int64_t steps_logged_ = 0;
-  Seconds step_began_at_ = 0;
-  Seconds last_step_ = 0;
+  StepClock clock_;
+  StepClock::SpanId last_span_ = -1;
 };
 
 }  // namespace dryrun

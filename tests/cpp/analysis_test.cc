@@ -1,7 +1,6 @@
-// Advice, growth, the history and the roofline.
+// Advice, growth, the history and steps.
 #include "simulator/analysis/history.h"
 #include "simulator/replay/request_log.h"
-#include "simulator/roofline.h"
 #include "tests/cpp/support.h"
 
 namespace dryrun {
@@ -199,27 +198,7 @@ TEST(HistoryTest, TheSegmentsAreThoseOfThePeak) {
   }
 }
 
-// A 910B3 reaches 0.7 * 294.9 TFLOPS and 0.8 * 1.6 TB/s.
-TEST(RooflineTest, KernelsAreBoundByArithmeticOrByMemory) {
-  const Card card = Card::Load("910b3").value();
-  const auto micros = [&card](const Operation& call) { return 1e6 * KernelSeconds(card, call); };
-  const TensorSpec square = Half({4096, 4096});
-  // 2 * 4096^3 operations.
-  EXPECT_NEAR(micros({"mm", {square, square}, {square}}), 5 + 665.8, 0.1);
-  EXPECT_NEAR(micros({"addmm", {Half({4096}), square, square}, {square}}), 5 + 665.8, 0.1);
-  // Three times 32 MiB, in place or not.
-  EXPECT_NEAR(micros({"add", {square, square}, {square}}), 2 + 78.6, 0.1);
-  EXPECT_NEAR(micros({"add_", {square, square}}), 2 + 78.6, 0.1);
-  EXPECT_NEAR(micros({"embedding", {Half({100000, 4096}), Float({1})}, {Half({1, 4096})}}), 2, 0.1);
-  // Two products of 32 heads, each 4096 by 128 by 4096.
-  const TensorSpec heads = Half({1, 32, 4096, 128});
-  Operation attention{"npu_fusion_attention", {heads, heads, heads}, {heads}, "32;BNSD;"};
-  EXPECT_NEAR(micros(attention), 5 + 1331.6, 0.1);
-  attention.causal = true;
-  EXPECT_NEAR(micros(attention), 5 + 665.8, 0.1);
-}
-
-TEST(RooflineTest, AStepTakesAsLongAsItsKernelsOnceTheSetUpIsOver) {
+TEST(StepTest, AStepTakesAsLongAsItsKernelsOnceTheSetUpIsOver) {
   const auto simulator = MakeSimulator();
   const auto kernel = std::make_shared<Kernel>(Kernel{.duration = 0.25});
   for (const int launches : {10, 4}) {

@@ -63,12 +63,10 @@ TEST_F(CommunicatorTest, ABadSettingIsNamed) {
               HasSubstr("HCCL_BUFFSIZE must be a whole number"));
 }
 
-TEST_F(CommunicatorTest, ARingOfTwoPassesEachByteOnceAtItsLinksSpeed) {
-  constexpr Bytes kBytes = 7'000'000'000;
-  ASSERT_TRUE(Group({0, 1}).Issue({Collective::kAllReduce, kBytes}, {}).ok());
-  ASSERT_TRUE(Group({0, 8}).Issue({Collective::kAllReduce, kBytes}, {}).ok());
-  EXPECT_NEAR(rank().groups(0).collectives(0).estimated_seconds(), 7 / (0.7 * 196), 1e-4);
-  EXPECT_NEAR(rank().groups(1).collectives(0).estimated_seconds(), 7 / (0.7 * 25), 1e-4);
+// Two cards of a real A2 node gathered 220.2 MB each in 11.3 ms. The share was fitted to such calls.
+TEST_F(CommunicatorTest, TwoCardsHaveOneLink) {
+  ASSERT_TRUE(Group({0, 1}).Issue({Collective::kAllGather, 440'466'432}, {}).ok());
+  EXPECT_NEAR(rank().groups(0).collectives(0).estimated_seconds(), 11.3e-3, 0.4e-3);
 }
 
 Report ReportOf(Bytes held, Outcome outcome = Outcome::kFinished, const std::string& error = "") {

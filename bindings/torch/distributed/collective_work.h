@@ -11,6 +11,7 @@
 #include "bindings/torch/host/offloaded_state.h"
 #include "bindings/torch/operators/operation.h"
 #include "bindings/torch/values/contents.h"
+#include "bindings/torch/values/sparse_masks.h"
 
 namespace dryrun::pytorch {
 
@@ -81,7 +82,11 @@ class VirtualWork final : public c10d::Work {
     is_barrier_ = exchange.kind == Collective::kBarrier;
 
     part.own = echo != nullptr ? *echo : Contribute(exchange);
-    part.ticket = Post(exchange, part.own);
+    part.ticket = Post(exchange, part.own, transfer->starts_at);
+    if (exchange.kind == Collective::kAllGather && exchange.inputs.size() == 1 &&
+        exchange.inputs[0].scalar_type() == c10::kBool) {
+      exchange.density = DensityOf(exchange.inputs[0]);
+    }
     part.exchange = std::move(exchange);
     part.exchange.inputs.clear();
     if (part.ticket == nullptr) return Receive(part);
@@ -170,12 +175,12 @@ class VirtualWork final : public c10d::Work {
     return reduces && !exchange.inputs.empty() ? DtypeName(exchange.inputs[0].scalar_type()) : "";
   }
 
-  SharedObject Post(const Exchange& exchange, const Contribution& own) const {
+  SharedObject Post(const Exchange& exchange, const Contribution& own, Seconds ready_at) const {
     const py::gil_scoped_acquire gil;
     py::object ticket = group_->channel->attr("post")(
         NameOf(exchange.kind), exchange.peer, on_host() ? exchange.tag : 0, AgreedSize(exchange),
         AgreedDtype(exchange),
-        py::make_tuple(static_cast<int>(own.knowledge), py::bytes(own.data), own.pieces));
+        py::make_tuple(static_cast<int>(own.knowledge), py::bytes(own.data), own.pieces, ready_at));
     return ticket.is_none() ? nullptr : Share(std::move(ticket));
   }
 
@@ -184,15 +189,18 @@ class VirtualWork final : public c10d::Work {
     const int own_rank = group.ranks[group.own];
     Contributions received{.simulated = {own_rank}};
     if (const SharedObject ticket = std::exchange(part.ticket, nullptr)) {
-      using Values = std::map<int, std::tuple<int, std::string, std::vector<int64_t>>>;
+      using Values = std::map<int, std::tuple<int, std::string, std::vector<int64_t>, Seconds>>;
       const py::gil_scoped_acquire gil;
       auto [simulated, values] =
           group_->channel->attr("fetch")(*ticket).cast<std::pair<std::vector<int>, Values>>();
       received.simulated = std::move(simulated);
+      Seconds all_ready_at = 0;
       for (auto& [rank, value] : values) {
-        auto& [knowledge, data, pieces] = value;
+        auto& [knowledge, data, pieces, ready_at] = value;
         received.values[rank] = {static_cast<Knowledge>(knowledge), std::move(data), pieces};
+        all_ready_at = std::max(all_ready_at, ready_at);
       }
+      group_->communicator.Meet(part.transfer, all_ready_at);
     }
     // The others settled a reduction before this rank joined, and all must have the same result.
     const bool is_late = part.exchange.kind == Collective::kAllReduce && !received.values.empty() &&

@@ -7,6 +7,7 @@
 #include "bindings/torch/values/capture.h"
 #include "bindings/torch/values/compute_mode.h"
 #include "bindings/torch/values/contents.h"
+#include "bindings/torch/values/sparse_masks.h"
 #include "simulator/ranks.h"
 
 namespace dryrun::pytorch {
@@ -237,7 +238,7 @@ void Deliver(const Exchange& exchange, const Contributions& received, const Memb
   int64_t start = 0;
   for (const at::Tensor& output : exchange.outputs) {
     if (!known) {
-      Forget(output);
+      exchange.density&& OnCard(output) ? StoreDensity(output, *exchange.density) : Forget(output);
       continue;
     }
     const at::Tensor values = result.narrow(0, start, output.numel()).view(output.sizes());

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,8 @@ struct Exchange {
   int peer = -1;
   int tag = 0;
   Reduction reduction = Reduction::kSum;
+  // Of a mask that is being gathered. The other ranks' are taken to be like it.
+  std::optional<double> density;
 };
 
 // A rank's inputs, as they travel between processes.

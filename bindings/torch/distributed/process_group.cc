@@ -246,6 +246,17 @@ class VirtualBackend final : public compat::CollectiveBackend {
     barrier(options)->wait();
   }
 
+  // For an operator that fuses a collective: the transfer alone, with no tensors and no other rank.
+  Transfer BeginTransfer(Collective kind, Bytes bytes) {
+    const absl::StatusOr<Transfer> transfer = group_->communicator.Issue(
+        {.kind = kind, .bytes = bytes, .asynchronous = true}, CurrentContext(Resolve(-1)));
+    Check(transfer.status());
+    return *transfer;
+  }
+  void EndTransfer(const Transfer& transfer) {
+    group_->communicator.Wait(transfer, CurrentContext(Resolve(-1)));
+  }
+
  private:
   bool on_host() const { return group_->communicator.options().on_host; }
 
@@ -406,6 +417,12 @@ class VirtualBackend final : public compat::CollectiveBackend {
 }  // namespace
 
 void BindProcessGroup(py::module_& module) {
+  py::enum_<Collective>(module, "Collective")
+      .value("ALL_GATHER", Collective::kAllGather)
+      .value("ALL_REDUCE", Collective::kAllReduce)
+      .value("ALL_TO_ALL", Collective::kAllToAll)
+      .value("REDUCE_SCATTER", Collective::kReduceScatter);
+  py::class_<Transfer>(module, "Transfer").def_readonly("completes_at", &Transfer::completes_at);
   py::class_<VirtualBackend, c10d::Backend, c10::intrusive_ptr<VirtualBackend>>(module,
                                                                                 "ProcessGroup")
       .def(py::init([](const std::string& name, const std::string& backend,
@@ -415,6 +432,8 @@ void BindProcessGroup(py::module_& module) {
             GroupSpec{name, backend, ranks}, Communicator::Options{rank, on_host, buffer_mebibytes},
             cards, std::move(channel));
       }))
+      .def("begin_transfer", &VirtualBackend::BeginTransfer)
+      .def("end_transfer", &VirtualBackend::EndTransfer)
       // A rank that takes no part in a split has nothing to tell the others.
       .def("perform_nocolor_split", [](const VirtualBackend& /*self*/, py::handle /*device*/) {});
   module.def("set_ranks_agree", SetRanksAgree);

@@ -7,6 +7,7 @@
 #include "bindings/torch/values/contents.h"
 #include "bindings/torch/values/host_reads.h"
 #include "bindings/torch/values/propagation.h"
+#include "bindings/torch/values/sparse_masks.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -26,17 +27,18 @@ std::vector<at::Tensor> LargestResults(const Call& call) {
   };
   const std::string& name = call.op.name;
   const std::optional<c10::Scalar> uniform = UniformValue(input);
-  if (name == "nonzero") {
-    const bool none = uniform && uniform->toComplexDouble() == 0.0;
-    return {shaped({none ? 0 : input.numel(), input.dim()})};
-  }
+  const auto marked = [](const at::Tensor& mask, int64_t elements) -> int64_t {
+    return std::llround(DensityOf(mask).value_or(1) * static_cast<double>(elements));
+  };
+  if (name == "nonzero") return {shaped({marked(input, input.numel()), input.dim()})};
   if (name == "repeat_interleave") {
     return {shaped({input.numel() * (uniform ? uniform->toLong() : 1)}, input.scalar_type())};
   }
   if (name == "nms") return {shaped({input.size(0)})};
   if (name == "masked_select") {
-    const auto both = at::infer_size(input.sizes(), call.operands[1].tensor->sizes());
-    return {shaped({ElementCount(both)}, input.scalar_type())};
+    const at::Tensor& mask = *call.operands[1].tensor;
+    const auto both = at::infer_size(input.sizes(), mask.sizes());
+    return {shaped({marked(mask, ElementCount(both))}, input.scalar_type())};
   }
   if (name == "bincount") {
     const bool weighted = call.operands.size() > 1;
@@ -90,8 +92,10 @@ void ReadShapes(const Operator& op, Stack& stack) {
     for (const at::Tensor& input : inputs) knowledge = std::max(knowledge, KnowledgeOf(input));
   } else {
     results = LargestResults(call);
-    const bool follows = op.name == "nonzero" && UniformValue(inputs[0]);
-    knowledge = follows ? KnowledgeOf(inputs[0]) : Knowledge::kGuessed;
+    // A shape that only a mask decides is as well known as the mask.
+    const bool follows = op.name == "nonzero" || op.name == "masked_select";
+    knowledge =
+        follows ? std::min(KnowledgeOf(inputs.back()), Knowledge::kGuessed) : Knowledge::kGuessed;
   }
   for (const at::Tensor& result : results) {
     const at::Tensor& output = call.outputs.emplace_back(NewTensor(Layout::Like(result), context));

@@ -3,6 +3,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
+#include "bindings/torch/compat.h"
 #include "bindings/torch/install.h"
 #include "bindings/torch/operators/operation.h"
 #include "bindings/torch/operators/recipe.h"
@@ -121,7 +122,9 @@ void Execute(const Operator& op, torch::jit::Stack& stack) {
     return;
   }
   const std::shared_ptr<const Recipe> recipe = FindRecipe(call);
-  const Context context = LaunchContext(recipe->device);
+  Context context = LaunchContext(recipe->device);
+  context.tf32 =
+      recipe->kernel->tf32_duration > 0 && compat::AllowsTf32(recipe->kernel->is_convolution);
   for (const auto& [index, layout] : recipe->resizes) {
     Operand& operand = call.operands[index];
     const PlainDispatch plain;
@@ -143,7 +146,7 @@ void Execute(const Operator& op, torch::jit::Stack& stack) {
       aside > 0 ? NewSideStreamTensor({{aside}, {1}, c10::kByte, aside}, context) : at::Tensor();
   Check(GetSimulator().Launch(recipe->kernel, context));
   if (Capture* capture = Capture::Current()) {
-    capture->Add(call, recipe->kernel);
+    capture->Add(call, recipe->kernel, context.DurationOf(*recipe->kernel));
   } else {
     SetOutputValues(call);
   }

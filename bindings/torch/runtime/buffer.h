@@ -23,6 +23,8 @@ struct Contents {
   bool blank = false;
   c10::Storage host;
   std::optional<Uniform> uniform;
+  // Of an absent mask, such as a router's: the share of its elements that are set, evenly.
+  std::optional<double> density;
 };
 
 struct Buffer {

@@ -17,8 +17,8 @@ Capture Capture::End() { return std::exchange(current_capture, std::nullopt).val
 
 Capture* Capture::Current() { return current_capture ? &*current_capture : nullptr; }
 
-void Capture::Add(const Call& call, std::shared_ptr<const Kernel> kernel) {
-  kernels_.push_back(std::move(kernel));
+void Capture::Add(const Call& call, std::shared_ptr<const Kernel> kernel, Seconds duration) {
+  kernels_.emplace_back(std::move(kernel), duration);
   computable_ = computable_ && CanCompute(call);
   for (const at::Tensor& output : call.outputs) {
     written_.push_back(output.storage().getWeakStorageImpl());
@@ -55,9 +55,11 @@ bool Capture::ComputeAgain() const {
 void Capture::Replay() {
   const Context context = CurrentContext(Resolve(-1));
   WithDevice(-1, [&](Device& device) {
-    for (const std::shared_ptr<const Kernel>& kernel : kernels_) {
-      device.timeline().Launch(context.stream, kernel->duration);
-      device.analysis().OnLaunch(*kernel, context);
+    // The host launches the whole graph at once.
+    device.timeline().Launch(context.stream, 0);
+    for (const auto& [kernel, duration] : kernels_) {
+      device.timeline().Append(context.stream, duration);
+      device.analysis().OnLaunch(*kernel, context, duration);
     }
   });
   // One graph's replay is no part of another that is being captured.

@@ -18,7 +18,7 @@ class Capture {
   // Null outside a capture.
   static Capture* Current();
 
-  void Add(const Call& call, std::shared_ptr<const Kernel> kernel);
+  void Add(const Call& call, std::shared_ptr<const Kernel> kernel, Seconds duration);
   // For work that a replay cannot repeat on the host.
   void GiveUpValues() { computable_ = false; }
 
@@ -32,7 +32,7 @@ class Capture {
   bool ComputeAgain() const;
 
   bool computable_ = false;
-  std::vector<std::shared_ptr<const Kernel>> kernels_;
+  std::vector<std::pair<std::shared_ptr<const Kernel>, Seconds>> kernels_;
   std::vector<WeakStorage> written_;
   std::vector<HostCall> calls_;
   // Each storage that the calls touch, with the host copy that they know it by.

@@ -240,6 +240,7 @@ void Forget(const at::Tensor& tensor) {
   Contents& contents = buffer->contents;
   if (contents.knowledge == Knowledge::kAbsent) {
     contents.blank = false;
+    contents.density.reset();
     return;
   }
   const ContentsLock lock;

@@ -100,7 +100,15 @@ bool CopyBetweenHostAndCard(const at::Tensor& to, const at::Tensor& from, bool n
   TORCH_CHECK(at::is_expandable_to(from.sizes(), to.sizes()), "The size of tensor a ", to.sizes(),
               " must match the size of tensor b ", from.sizes());
   if (to.numel() == 0 || to.is_meta()) return true;
-  if (OnCard(from)) {
+  const bool to_host = OnCard(from);
+  const at::Tensor& on_card = to_host ? from : to;
+  const Context context{.device = Resolve(on_card.device().index()),
+                        .stream = CurrentStream(Resolve(on_card.device().index())),
+                        .site = CurrentSite()};
+  WithDevice(static_cast<c10::DeviceIndex>(context.device), [&](Device& device) {
+    device.Copy(static_cast<Bytes>(from.nbytes()), to_host, context);
+  });
+  if (to_host) {
     CopyToHost(to, from, non_blocking);
     return true;
   }

@@ -7,6 +7,7 @@
 #include "bindings/torch/values/computation.h"
 #include "bindings/torch/values/compute_mode.h"
 #include "bindings/torch/values/contents.h"
+#include "bindings/torch/values/sparse_masks.h"
 
 namespace dryrun::pytorch {
 namespace {
@@ -155,6 +156,7 @@ bool ComputeWithoutCopies(const Call& call) {
 }
 
 void GuessOrForget(const Call& call) {
+  if (CarryDensity(call)) return;
   if (call.op.guess != GuessRule::kNone && GuessOutputs(call)) return;
   for (const at::Tensor& output : call.outputs) Forget(output);
 }

@@ -32,7 +32,7 @@ class Channel:
         peers.define_group(group.key, group.ranks)
 
     def invite(self, peer: int, for_values: bool) -> None:
-        if (peer, for_values) not in self._invited:
+        if (peer, for_values) not in self._invited and (for_values or not self._peers.has_mesh):
             self._invited.add((peer, for_values))
             self._peers.invite([self._group.ranks[peer]], for_values=for_values)
 
@@ -43,7 +43,7 @@ class Channel:
         tag: int,
         size: int,
         dtype: str,
-        values: tuple[int, bytes, list[int]],
+        values: tuple[int, bytes, list[int], float],
     ) -> Post | None:
         """Returns what to fetch, or None if there is nothing to wait for."""
         group, own = self._group, self._peers.rank

@@ -33,6 +33,13 @@ class Peers:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.simulated: Sequence[int] = [rank]
+        # Whether the ranks that differ are known, so that traffic need not show them.
+        self.has_mesh = False
+
+    def declare_mesh(self, stages: Sequence[int]) -> None:
+        """`stages` has this rank, and one of each other kind. All the rest are like one of them."""
+        self.has_mesh = True
+        self.invite(stages, for_values=False, is_pipeline=True)
 
     def define_group(self, name: Hashable, ranks: Sequence[int]) -> None:
         pass

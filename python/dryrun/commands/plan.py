@@ -1,5 +1,6 @@
 """`dryrun plan`."""
 
+import dataclasses
 import importlib.util
 import json
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import click
 
 from dryrun import messages, session
-from dryrun.commands import run
+from dryrun.commands import plan_layouts, run
 from dryrun.errors import SetupError
 from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
@@ -17,6 +18,7 @@ from dryrun.search import limit, table
 # Starts the notes in which the planned job describes itself.
 NOTE = "Planned job: "
 _PROGRAM = "dryrun.commands.planned_program"
+_NOT_WITH_CARDS = "mode batch dtype mixed_precision checkpointing sharding lora_rank max_cards"
 
 
 def _choice(*names: str) -> click.Choice[str]:
@@ -25,6 +27,24 @@ def _choice(*names: str) -> click.Choice[str]:
 
 @click.command(context_settings={"show_default": True})
 @click.argument("model")
+@click.option(
+    "--cards",
+    type=click.IntRange(1, 2**16),
+    metavar="N",
+    help="Find the best layouts for training on N cards, rather than the fewest cards.",
+)
+@click.option(
+    "--global-batch",
+    type=click.IntRange(1, 2**24),
+    metavar="N",
+    help="With --cards: sequences in a step. Default: 4 for each card.",
+)
+@click.option(
+    "--tokens",
+    callback=plan_layouts.parse_tokens,
+    metavar="COUNT",
+    help="With --cards: tokens to train on, such as 300B, to give the days.",
+)
 @click.option("--mode", type=_choice("train", "lora", "inference"), default="train")
 @click.option(
     "--batch",
@@ -76,6 +96,9 @@ def _choice(*names: str) -> click.Choice[str]:
 @click.option("--json", "json_path", metavar="FILE", type=Path, help="Write the report as JSON.")
 @click.option("--html", metavar="FILE", type=Path, help="Write the report as one offline page.")
 def plan(
+    cards: int | None,
+    global_batch: int | None,
+    tokens: float | None,
     devices: tuple[str, ...],
     max_cards: int,
     stack: str | None,
@@ -85,17 +108,24 @@ def plan(
     html: Path | None,
     **recipe: Any,
 ) -> int:
-    """Say which cards, and how many, fit a model.
+    """Say how many cards fit a model or, with --cards, how best to train it on them.
 
     MODEL is a Hugging Face name, a config.json or a folder that has one. No weights are read.
     """
-    _complete(recipe)
     inputs = [recipe["model"], str(Path(recipe["model"], "config.json")), *devices, *overlays]
     outputs = Outputs.checked(json_path, None, None, html, inputs=inputs)
+    options = session.Options(margin=margin, stack=stack, overlays=overlays)
+    if cards is not None:
+        _check_options_for_layouts(devices)
+        options = dataclasses.replace(options, device=devices[0])
+        model, length = recipe["model"], recipe["length"]
+        return plan_layouts.plan(model, cards, global_batch, length, tokens, options, outputs)
+    if global_batch or tokens:
+        raise SetupError("--global-batch and --tokens need --cards")
+    _complete(recipe)
     most = 1 if recipe["sharding"] == "none" else max_cards
     program = Program.python("-m", _PROGRAM, json.dumps(recipe))
     counts = [1 << power for power in range(most.bit_length())]
-    options = session.Options(margin=margin, stack=stack, overlays=overlays)
     answers = limit.search(limit.Question(program, options, limit.CARDS, counts), devices, outputs)
     status = limit.exit_status(answers)
     if status == 1:
@@ -111,6 +141,23 @@ def plan(
     for line in dict.fromkeys(findings):
         click.echo(line)
     return status
+
+
+def _check_options_for_layouts(devices: tuple[str, ...]) -> None:
+    context = click.get_current_context()
+    given = {
+        name
+        for name in context.params
+        if context.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT
+    }
+    for name in _NOT_WITH_CARDS.split():
+        if name in given and context.params[name] not in ("train", "bf16", "bfloat16"):
+            raise SetupError(
+                f"--{name.replace('_', '-')} does not go with --cards, which plans full training "
+                "in bfloat16 and chooses the rest"
+            )
+    if "devices" in given and len(devices) > 1:
+        raise SetupError("--cards plans for one --device")
 
 
 def _complete(recipe: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ from dryrun.errors import SetupError
 from dryrun.job import forks, keeper, ranks, records, verdict
 from dryrun.job.environment import Settings
 from dryrun.job.program import Program
-from dryrun.reports import snapshots
+from dryrun.reports import snapshots, traces
 from dryrun.reports.outputs import Outputs
 from dryrun.runs import Options
 
@@ -142,10 +142,14 @@ def _run_in(folder: Path, job: Job, group: int) -> Result:
 
 
 def _hand_over(everyone: list[records.Record], name: str, path: Path) -> Iterator[str]:
-    """The first rank's file goes to `path`, and the others' beside it. Yields the errors."""
+    """The first rank's file goes to `path`, and the others' beside it. Yields the errors.
+
+    The trace at `path` has all ranks.
+    """
     writers = [each for each in everyone if not each.place or each.place.reported]
     writers = [each for each in writers if each.used_card] or writers[:1]
     writers.sort(key=lambda each: each.place.rank if each.place else 0)
+    written: dict[str, Path] = {}
     taken = set()
     for index, writer in enumerate(writers):
         label = f"rank{writer.place.rank if writer.place else 0}"
@@ -161,5 +165,11 @@ def _hand_over(everyone: list[records.Record], name: str, path: Path) -> Iterato
                 continue
             with writer.file(name).open("rb") as source, target.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
+            written[label] = writer.file(name)
         except OSError as error:
             yield f"cannot write {target}: {error.strerror}"
+    if name == "trace" and len(written) > 1:
+        try:
+            traces.merge(written, path)
+        except OSError as error:
+            yield f"cannot write {path}: {error.strerror}"

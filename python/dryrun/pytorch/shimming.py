@@ -1,4 +1,4 @@
-"""Puts our torch_npu and torchair on the import path for the length of a run."""
+"""Puts our torch_npu, torchair and acl on the import path for the length of a run."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from dryrun.errors import SetupError
 from dryrun.runs import Run
 
 _SHIMS = Path(__file__).parent / "shims"
-_PACKAGES = ("torch_npu", "torchair")
+_PACKAGES = ("acl", "torch_npu", "torchair")
 
 
 class _ShimFinder:

@@ -169,3 +169,24 @@ def test_strict_fails_on_a_guess_only(guess, violations):
 def test_a_sum_too_large_for_its_integers_wraps(card):
     flags = torch.ones(2**31 + 5, dtype=torch.bool, device="npu")
     assert flags.sum(dtype=torch.int32).item() == 5 - 2**31
+
+
+def test_a_known_mask_selects_its_own_count_from_absent_values(card):
+    mask = (torch.arange(2**20) % 4 == 0).npu()
+    assert torch.empty(2**20, device="npu").masked_select(mask).shape == (2**18,)
+
+
+def test_a_routers_mask_keeps_its_share_of_marks_at_any_size():
+    tokens, experts = 2**16, 256
+    with dryrun.simulate(cards=4):
+        torch.distributed.init_process_group("hccl")
+        scores = torch.empty(tokens, experts, device="npu")
+        routes = torch.zeros_like(scores).int().scatter(1, scores.topk(8).indices, 1).bool()
+        gathered = routes.new_empty(4 * tokens, experts)
+        torch.distributed.all_gather_into_tensor(gathered, routes)
+        assert routes.sum(0).tolist() == [tokens * 8 // experts] * experts
+        assert len(scores.T.contiguous().masked_select(routes.T.contiguous())) == tokens * 8
+        own = gathered[:, :8].contiguous()
+        assert own.sum().item() == len(own.nonzero()) == tokens
+        routes.logical_not_()
+        assert len(routes.nonzero()) == tokens * experts

@@ -113,3 +113,8 @@ def _indexer_grad(query: Tensor, key: Tensor, _dy: Any, _at: Any, weights: Tenso
 def _indexer_loss(query: Tensor, _key: Tensor, *args: Any, **_: Any) -> Any:
     """The gradients of the indexer's query, key and weights, and then the loss."""
     return (*_gradients(*args[:3]), query.new_empty([1], dtype=torch.float32))
+
+
+@shapes("_ring_attention_update")
+def _merged(output: Tensor, largest: Tensor, total: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return like(output), like(largest), like(total)

@@ -1,6 +1,8 @@
 """Operators that fuse a collective with a product, or with routing to experts."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,29 +19,50 @@ _DISPATCHES = ("npu_moe_distribute_dispatch", "npu_moe_distribute_dispatch_v2")
 _COMBINES = ("npu_moe_distribute_combine", "npu_moe_distribute_combine_v2")
 
 
-@around(
-    "npu_all_gather_base_mm",
-    "npu_all_gather_quant_mm",
-    "npu_alltoallv_gmm",
-    "npu_gmm_alltoallv",
-    "npu_mm_all_reduce_base",
-    "npu_mm_reduce_scatter_base",
-    "npu_quant_mm_reduce_scatter",
-    *_COMBINES,
-)
-def _in_group(launch: Callable[[], Any], /, **named: Any) -> Any:
+def _in_group(kind: str, launch: Callable[[], Any], /, **named: Any) -> Any:
     if next(iter(named.values())).device.type != "npu":
         return launch()
     name = named["hcom" if "hcom" in named else "group_ep"]
-    size = hccl.group_called(name).size()
+    group = hccl.group_called(name)
+    size = group.size()
     if (claimed := named.get("world_size", named.get("ep_world_size", size))) != size:
         raise RuntimeError(f"the group {name} has {size} ranks, but the call says {claimed}")
+    with transferring(group, kind, _transferred_bytes(kind, size, named)):
+        return launch()
+
+
+def _transferred_bytes(kind: str, size: int, named: dict[str, Any]) -> int:
+    x, other, *_ = named.values()
+    if kind == "ALL_GATHER":
+        return int((other if named.get("gather_index") else x).nbytes * size)
+    if kind != "ALL_TO_ALL":
+        return int(x.numel() // x.shape[-1] * other.shape[-1] * max(x.element_size(), 2))
+    # Each token goes to each of its experts.
+    rows = other.numel() if "expert_ids" in named else x.shape[0]
+    return int(rows * x.shape[-1] * x.element_size())
+
+
+@contextlib.contextmanager
+def transferring(group: Any, kind: str, size: int) -> Iterator[None]:
+    """A collective of `size` bytes goes on beside the kernels that the block launches."""
     runs.current().note(
         "fused_collective",
-        "An operator that fuses a collective counts as a kernel on this rank alone. Its transfer "
-        "takes no time, and is not matched with the other ranks' calls.",
+        "An operator that fuses a collective takes as long as its transfer or its kernel, "
+        "whichever is longer. It is not matched with the other ranks' calls.",
     )
-    return launch()
+    backend = group._get_backend(torch.device("npu"))
+    transfer = backend.begin_transfer(getattr(native.module.Collective, kind), size)
+    yield
+    backend.end_transfer(transfer)
+
+
+for _kind, _names in {
+    "ALL_GATHER": ("npu_all_gather_base_mm", "npu_all_gather_quant_mm"),
+    "ALL_REDUCE": ("npu_mm_all_reduce_base",),
+    "ALL_TO_ALL": ("npu_alltoallv_gmm", "npu_gmm_alltoallv", *_COMBINES),
+    "REDUCE_SCATTER": ("npu_mm_reduce_scatter_base", "npu_quant_mm_reduce_scatter"),
+}.items():
+    around(*_names)(functools.partial(_in_group, _kind))
 
 
 def _product_dtype(x: Tensor, named: dict[str, Any]) -> Any:
@@ -153,7 +176,7 @@ def _dispatch(x: Tensor, choices: Tensor, _group: str, *place: int, **named: Any
 
 @around(*_DISPATCHES)
 def _dispatch_evenly(launch: Callable[[], Any], /, **named: Any) -> Any:
-    results = _in_group(launch, **named)
+    results = _in_group("ALL_TO_ALL", launch, **named)
     if named["x"].device.type != "npu":
         return results
     size, rank, total = named["ep_world_size"], named["ep_rank_id"], named["moe_expert_num"]

@@ -58,7 +58,6 @@ def _register_backends(run: runs.Run, backend: Any) -> None:
     else:
         # split_group reads a parent's options, and with none it asks the backend itself.
         native.module.ProcessGroup.options = None
-    run.cleanup.callback(_destroy_groups)
 
 
 def _replace_backend(name: str) -> None:
@@ -98,6 +97,7 @@ def _creator(backend: str) -> Wrapper:
 
 
 def _join(run: runs.Run, rank: int, cards: int, store: Any) -> None:
+    run.cleanup.callback(_destroy_groups)
     if run.options.cards is None:
         if cards > 1 and run.cluster.present is None:
             _call_roll(run, "a store of the program's", rank, cards)
@@ -131,7 +131,13 @@ def _make_group(
                 "Distributed package doesn't have NCCL built in: use hccl, or --transfer"
             )
         backend = backend.replace("nccl", "hccl").replace("cuda:", "npu:")
-    return _with_virtual_backends(original, size, rank, ranks, backend, *args, **kwargs)
+    group, store = _with_virtual_backends(original, size, rank, ranks, backend, *args, **kwargs)
+    # With no backend named, old releases take gloo for the default even where the group has none.
+    if backend == "undefined" and [each.type for each in getattr(group, "_device_types", ())] == [
+        "npu"
+    ]:
+        group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+    return group, store
 
 
 def _with_virtual_backends(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:

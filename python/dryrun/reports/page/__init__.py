@@ -7,6 +7,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from dryrun import _core, messages
+from dryrun.reports import layouts
 
 # With Plotly's 5 MB, these keep the page under 10 MB whatever the job.
 _MOST_BLOCKS = 30_000
@@ -40,6 +41,8 @@ def render(serialized: bytes) -> str:
         text=text,
         passed=_core.exit_status(serialized) == 0,
         charts=_chart_data(report, rank, parts) if rank and rank.history.samples else None,
+        layouts=layouts.rows(report) if report.layouts else None,
+        legend=layouts.LEGEND,
         plotly=get_plotlyjs,
         most_rows=_MOST_ROWS,
         longest_text=_LONGEST_TEXT,

@@ -8,7 +8,7 @@ import torch
 from dryrun import runs
 
 
-class Options:
+class Options(torch._C._distributed_c10d.Backend.Options):
     """Frameworks look for the fields on the class. Only hccl_buffer_size changes a dry run."""
 
     backend = "hccl"
@@ -19,6 +19,7 @@ class Options:
     op_timeout = _timeout = datetime.timedelta(minutes=30)
 
     def __init__(self, is_high_priority_stream: bool = False) -> None:
+        super().__init__(self.backend)
         self.global_ranks_in_group, self.hccl_config = [], {}
         self.is_high_priority_stream = is_high_priority_stream
 

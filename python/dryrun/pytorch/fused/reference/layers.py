@@ -117,7 +117,7 @@ def _add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tupl
     return (*rms_norm(total, gamma, epsilon), total)
 
 
-@reference("npu_rotary_mul")
+@reference("npu_rotary_mul", "_rotary_position_embedding")
 def rotary_mul(
     x: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotate: Tensor | None = None
 ) -> Tensor:
@@ -136,6 +136,12 @@ def rotary_mul(
 @reference("npu_rotary_mul_backward")
 def _rotary_mul_backward(grad: Tensor, x: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Any:
     return gradients(lambda x, r1, r2: rotary_mul(x, r1, r2, rotary_mode), [x, r1, r2], grad)
+
+
+@reference("_rotary_position_embedding_backward")
+def _rotary_input_backward(grad: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Any:
+    """A rotation is linear, so any input gives the same gradient."""
+    return gradients(lambda x: rotary_mul(x, r1, r2, rotary_mode), [grad], grad)[0]
 
 
 @reference("npu_swiglu")

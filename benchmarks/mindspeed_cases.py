@@ -1,0 +1,144 @@
+"""Runs MindSpeed-LLM's own CI scripts, and compares what they print with their real baselines.
+
+Run it with the Python of an environment that is set up as docs/megatron.md says. The scripts read
+tokenizers, data and checkpoints under /data/ci, which is not public. That prefix is replaced by a
+folder with tokenizers of the same sizes, random tokens and no checkpoint. Nothing else changes.
+"""
+
+import argparse
+import csv
+import json
+import os
+import re
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+TABLE = Path(__file__).parents[2] / "shared/ground-truth/mindspeed-llm.csv"
+PREFIX = "/data/ci"
+# Of the published tokenizers, by a word in their paths. Other scripts state their padded size.
+VOCABULARIES = {"baichuan2": 125696, "llama3": 128256, "gpt2": 50257, "mamba2": 50277}
+USUAL_VOCABULARY = 32000
+DOCUMENTS, DOCUMENT_TOKENS = 512, 1000
+MEMORY_LINE = re.compile(r"\[Rank (\d+)\] \(after \d+ iterations\).*?max allocated: ([\d.]+)")
+Row = dict[str, str]
+
+
+def write_tokens(prefix: Path) -> None:
+    """In the format of Megatron's IndexedDataset, with int32 tokens."""
+    tokens = np.random.default_rng(0).integers(3, 1000, DOCUMENTS * DOCUMENT_TOKENS, np.int32)
+    Path(f"{prefix}.bin").write_bytes(tokens.tobytes())
+    index = [
+        b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, DOCUMENTS, DOCUMENTS + 1),
+        np.full(DOCUMENTS, DOCUMENT_TOKENS, np.int32).tobytes(),
+        (np.arange(DOCUMENTS) * DOCUMENT_TOKENS * 4).tobytes(),
+        np.arange(DOCUMENTS + 1).tobytes(),
+    ]
+    Path(f"{prefix}.idx").write_bytes(b"".join(index))
+
+
+def write_sentencepiece(path: Path, size: int) -> None:
+    from sentencepiece import sentencepiece_model_pb2 as schema
+
+    model = schema.ModelProto()
+    kinds = schema.ModelProto.SentencePiece
+    for piece, kind in (("<unk>", kinds.UNKNOWN), ("<s>", kinds.CONTROL), ("</s>", kinds.CONTROL)):
+        model.pieces.add(piece=piece, type=kind)
+    for number in range(3, size):
+        model.pieces.add(piece=f"w{number}")
+    path.write_bytes(model.SerializeToString())
+
+
+def write_tokenizer(folder: Path, size: int) -> None:
+    import tokenizers
+
+    folder.mkdir(exist_ok=True)
+    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(size)}, "w0")
+    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w2", "pad_token": "w0"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_inputs(script: str, root: Path) -> None:
+    for name in set(re.findall(rf"{PREFIX}/([\w./-]+)", script)):
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        size = next((n for word, n in VOCABULARIES.items() if word in name), USUAL_VOCABULARY)
+        if name.endswith("_document"):
+            write_tokens(path)
+        elif name.endswith(".model"):
+            write_sentencepiece(path, size)
+        elif name.endswith("vocab.json"):
+            words = [*(f"w{number}" for number in range(size - 1)), "<|endoftext|>"]
+            path.write_text(json.dumps({word: number for number, word in enumerate(words)}))
+        elif name.endswith("merges.txt"):
+            path.write_text("#version: 0.2\n")
+        elif "/hf/" in name:
+            write_tokenizer(path, size)
+
+
+def run(row: Row, checkout: Path, logs: Path, seconds: int) -> tuple[float | None, str]:
+    """The error of the rank whose peak is furthest off, and the rest of the case's table row."""
+    path = checkout / row["script"]
+    script, log = path.read_text(), logs / f"{row['case']}.log"
+    report = log.with_suffix(".json")
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as root, log.open("w") as output:
+        write_inputs(script, Path(root))
+        command = ["timeout", str(seconds), "dryrun", "run", "--steps", "2", "--json", report]
+        command += ["bash", "-c", script.replace(PREFIX, root), path]
+        subprocess.run(command, cwd=checkout, stdout=output, stderr=output, check=False)
+    text = log.read_text(errors="replace")
+    ours = {int(rank): float(peak) for rank, peak in MEMORY_LINE.findall(text)}
+    if 0 not in ours:
+        causes = re.findall(r"^(?:\[rank\d+\]: )?(\w+(?:Error|Exception)\b.*)", text, re.MULTILINE)
+        return None, f"did not run: {(causes or ['no result in time'])[-1][:160]} | | |"
+    pairs = [
+        (real, ours[max(rank for rank in ours if rank <= int(number))])
+        for number, real in json.loads(row["max_allocated_mib_by_rank"]).items()
+    ]
+    real, peak = max(pairs, key=lambda pair: abs(pair[1] / pair[0] - 1))
+    step = json.loads(report.read_text()).get("throughput", {}).get("step_seconds", 0)
+    real_step = float(row["median_step_ms"] or "nan")
+    return peak / real - 1, (
+        f"{real:,.0f} | {peak:,.0f} | {peak / real - 1:+.2%} | {real_step:,.0f}, {1e3 * step:,.0f} "
+        f"| {time.monotonic() - started:.0f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path, help="of MindSpeed-LLM, at c77308a14bfc")
+    parser.add_argument("cases", nargs="*", help="only those whose names have one of these")
+    parser.add_argument("--logs", type=Path, default=Path("build/mindspeed"))
+    parser.add_argument("--seconds", type=int, default=900, help="the limit for one case")
+    options = parser.parse_args()
+    if not TABLE.is_file():
+        parser.error(f"{TABLE} is missing")
+    options.logs.mkdir(parents=True, exist_ok=True)
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    with TABLE.open() as file:
+        rows = [
+            row
+            for row in csv.DictReader(file)
+            if row["max_allocated_mib_by_rank"]
+            and not row["case"].startswith("tune_")
+            and any(word in row["case"] for word in options.cases or [""])
+        ]
+    print("| Case | Real, MiB | Dry run | Error | Step, ms: real, estimate | Took, s |")
+    errors = []
+    for row in rows:
+        error, cells = run(row, options.checkout.resolve(), options.logs.resolve(), options.seconds)
+        print(f"| {row['case']} | {cells} |", flush=True)
+        errors += [] if error is None else [abs(error)]
+    print(f"{len(errors)} of {len(rows)} ran; median error {statistics.median(errors or [0]):.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""MindSpeed, which builds C++ extensions against CANN at their first use."""

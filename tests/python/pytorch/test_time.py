@@ -1,0 +1,68 @@
+"""What takes time on the card's clock."""
+
+import pytest
+import torch
+
+import dryrun
+
+TF32 = """
+    import torch
+    matrix = torch.empty(8192, 8192, device="cuda")
+    for precision in ("highest", "high"):
+        torch.set_float32_matmul_precision(precision)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        matrix @ matrix
+        end.record()
+        print(start.elapsed_time(end))
+"""
+
+
+def milliseconds(work):
+    torch.npu.synchronize()
+    start, end = (torch.npu.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+def test_copies_take_the_time_of_the_hosts_link(card):
+    host = torch.empty(250_000_000, dtype=torch.uint8)
+    there = torch.empty_like(host, device="npu")
+    assert milliseconds(lambda: there.copy_(host)) == pytest.approx(10, abs=0.02)
+    assert milliseconds(lambda: host.copy_(there)) == pytest.approx(10, abs=0.02)
+
+
+def test_a_replay_takes_its_kernels_time_and_one_launch(card):
+    x = torch.empty(8, device="npu")
+    graph = torch.npu.NPUGraph()
+
+    def work():
+        for _ in range(1000):
+            x.neg_()
+
+    with torch.npu.graph(graph):
+        work()
+    kernel = card.profile.performance.speeds.vector.microseconds
+    assert milliseconds(work) == pytest.approx(10, abs=0.02)
+    assert milliseconds(graph.replay) == pytest.approx(kernel + 0.01, abs=0.01)
+
+
+def test_tf32_runs_at_its_own_peak(shell):
+    result = shell.run(TF32, "--device", "a100-80gb")
+    plain, reduced = map(float, result.stdout.split())
+    # NVIDIA's peaks are 19.5 and 156 TFLOPS.
+    assert plain / reduced == pytest.approx(8, rel=0.02)
+
+
+def test_a_fused_collective_takes_as_long_as_its_transfer():
+    with dryrun.simulate("910b3", cards=2):
+        torch.distributed.init_process_group("hccl")
+        backend = torch.distributed.group.WORLD._get_backend(torch.device("npu"))
+        name = backend.get_hccl_comm_name(0)
+        x = torch.empty(2**17, 1024, dtype=torch.bfloat16, device="npu")
+        spent = milliseconds(lambda: torch.ops.npu.npu_all_gather_base_mm(x, x[:1024], name, 2))
+    # Two real cards exchange 19 to 21 GB a second.
+    assert 18.5e9 < x.nbytes / (spent / 1e3) < 21e9
