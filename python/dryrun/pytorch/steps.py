@@ -52,7 +52,10 @@ def _after_step(optimizer: Any, _args: tuple[Any, ...], _kwargs: dict[str, Any])
     if torch.compiler.is_compiling():
         return
     _tag(optimizer)
-    optimizer_used(optimizer)
+    # A container, such as torchtitan's, may step its parts by functions that call no hook.
+    parts = vars(optimizer).get("optimizers")
+    for each in (optimizer, *(parts if isinstance(parts, list) else ())):
+        optimizer_used(each)
     if not (_in_larger_step.get() or _is_inside_another_step()):
         native.module.set_in_optimizer(False)
         count_step(optimizer)
