@@ -132,7 +132,10 @@ absl::Status Device::Launch(const Kernel& kernel, const Context& context) {
     DRYRUN_RETURN_IF_ERROR(UseWorkspace(kernel.workspace, context));
   }
   if (!options_.keeps_blas_workspace) ReleaseBlasWorkspaces();
-  if (capturing()) return absl::OkStatus();
+  if (capturing()) {
+    if (kernel.activity != Activity::kComputing) captured_transfers_.push_back(kernel);
+    return absl::OkStatus();
+  }
   const Seconds duration = context.DurationOf(kernel);
   timeline_.Launch(context.stream, duration);
   analysis_->OnLaunch(kernel, context, duration);

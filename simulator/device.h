@@ -96,6 +96,8 @@ class Device {
   absl::Status BeginCapture(StreamId stream, PoolId pool);
   absl::Status EndCapture(StreamId stream);
   bool capturing() const { return capture_.has_value(); }
+  // The collectives and copies that were captured since the last call.
+  std::vector<Kernel> TakeCapturedTransfers() { return std::exchange(captured_transfers_, {}); }
   // Fails during a capture, where the host must not wait for the card.
   absl::Status CheckHostMayWait() const;
 
@@ -144,6 +146,7 @@ class Device {
   std::function<void(const AllocatorEvent&)> on_event_;
   std::vector<PoolId> active_pools_;
   std::optional<std::pair<StreamId, PoolId>> capture_;
+  std::vector<Kernel> captured_transfers_;
   // One grow-only block for each stream.
   absl::btree_map<StreamId, Bytes> separate_workspaces_;
   // By stream, and by whether backward's thread owns it.

@@ -45,6 +45,7 @@ struct ResultChange {
 struct Lookup {
   int64_t table_rows = 0;
   int64_t tokens = 0;
+  int64_t table_width = 0;
 };
 
 // Made once for each distinct Operation by Card::Prepare, and launched many times.

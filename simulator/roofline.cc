@@ -98,7 +98,9 @@ void EstimateDuration(RecordedCall& call, Kernel& kernel) {
   }
   const std::vector<TensorSpec>& inputs = call.operation.inputs;
   if (call.operation.name == "embedding" && inputs.size() > 1 && !inputs[0].shape.empty()) {
-    kernel.lookup = {.table_rows = inputs[0].shape[0], .tokens = inputs[1].elements()};
+    kernel.lookup = {.table_rows = inputs[0].shape[0],
+                     .tokens = inputs[1].elements(),
+                     .table_width = inputs[0].shape.back()};
   }
 }
 

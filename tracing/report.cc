@@ -11,6 +11,7 @@
 #include "google/protobuf/util/json_util.h"
 #include "tracing/bytes.h"
 #include "tracing/cluster_text.h"
+#include "tracing/serving_text.h"
 #include "tracing/step_time.h"
 #include "tracing/verdict.h"
 
@@ -354,7 +355,8 @@ std::string RenderText(const Report& report) {
     AppendRank(report, rank, text);
     text += RenderTraffic(rank);
   }
-  text += RenderStepTime(report);
+  text += report.serving().empty() ? RenderStepTime(report) : "";
+  for (const Serving& serving : report.serving()) text += RenderServing(serving);
   AppendDoubts(report.operators(), text);
   AppendInputs(report, text);
   AppendCompilations(report.compilations(), text);

@@ -119,6 +119,7 @@ void BindAllocatorControls(py::class_<Simulator, std::shared_ptr<Simulator>>& si
              device.analysis().clock().set_job_tokens(tokens);
              return absl::OkStatus();
            }))
+      .def("busy_until", FromDevice(+[](Device& device) { return device.timeline().AllDoneAt(); }))
       .def("capturing", FromDevice(+[](Device& device) { return device.capturing(); }));
 }
 

@@ -179,9 +179,14 @@ PYBIND11_MODULE(_device, module) {
 
   py::class_<Capture>(module, "Capture")
       .def("replay", &Capture::Replay, py::call_guard<py::gil_scoped_release>())
+      .def("set_timed", &Capture::set_timed)
       .def("give_up_values", &Capture::GiveUpValues);
   module.def("begin_capture", Capture::Begin);
-  module.def("end_capture", Capture::End);
+  module.def("end_capture", [] {
+    Capture capture = Capture::End();
+    capture.TakeTransfers();
+    return capture;
+  });
   module.def("current_capture", Capture::Current, py::return_value_policy::reference);
 
   BindComputing(module);

@@ -210,6 +210,8 @@ class CardPlugin:
                     "dryrun: --dryrun-compute, or the marker dryrun(compute=True), gives them real "
                     "values, so that they pass or fail"
                 )
+        for warning in self._shared.lasting_warnings:
+            terminalreporter.line(f"dryrun: warning: {warning}")
         if held := self._shared.simulator.progress()[2]:
             terminalreporter.line(
                 f"dryrun: imports and shared fixtures reserved {_core.format_bytes(held)}, "

@@ -50,6 +50,8 @@ class Options:
     compute: bool = False
     # The host memory that each process may take for values. None is a share of half the host's.
     compute_limit: int | str | None = None
+    # Requests for a serving engine, in the words of --load.
+    load: str | None = None
     # Whether it says that it has begun even when it is inside another run.
     announces: bool = True
 
@@ -109,8 +111,14 @@ class Run:
         self.abort: Callable[[str], None] = _raise_aborted
         # Called just before --steps ends the program.
         self.on_step_limit: Callable[[], None] = lambda: None
+        # Called once the process is a started engine or, with True, a server that listens.
+        self.on_serving: Callable[[bool], None] = lambda _listens: None
+        # Called when an engine has served --load.
+        self.on_load_served: Callable[[], None] = lambda: None
         # The first ending of a thread, or interrupt, that the program may have outlived.
         self.failure: tuple[int, str] | None = None
+        # By their text, the codes of the warnings that hold for the runs inside it too.
+        self.lasting_warnings: dict[str, str] = {}
         self._job_folder = job_folder
         self._process = os.getpid()
         self._final_report: bytes | None = None
@@ -134,6 +142,9 @@ class Run:
     def begin(self) -> bool:
         """Makes this the run in force. Returns whether it is inside no other."""
         self._process = os.getpid()
+        for earlier in _runs:
+            for text, code in earlier.lasting_warnings.items():
+                self.warn(code, text)
         _runs.append(self)
         self.cleanup.callback(_runs.remove, self)
         if self._job_folder is None:
@@ -212,6 +223,12 @@ class Run:
     def warn(self, code: str, text: str) -> None:
         """A note of something that may make the verdict wrong."""
         self.simulator.warn(code, text)
+
+    def warn_throughout(self, code: str, text: str) -> None:
+        """Also warns in every run inside this one."""
+        self.lasting_warnings[text] = code
+        for run in _runs[_runs.index(self) :]:
+            run.warn(code, text)
 
     def record_diversion(self, action: str, target: object) -> None:
         self.simulator.add_diversion(action, printable(str(target)))

@@ -36,11 +36,16 @@ class _Count:
 _counts: "weakref.WeakKeyDictionary[runs.Run, _Count]" = weakref.WeakKeyDictionary()
 
 
-def mark_step() -> None:
+def count_only_marked() -> None:
     run, count = _current()
     if not count.marked:
         count.marked, count.infers = True, False
         run.simulator.restart_steps()
+
+
+def mark_step() -> None:
+    count_only_marked()
+    run, count = _current()
     run.simulator.complete_step(messages.Report.MARKED_STEP)
     if _is_done(run):
         _stop(run, count)

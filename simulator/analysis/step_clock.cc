@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 #include <utility>
 
 #include "simulator/profile.pb.h"
@@ -14,6 +15,15 @@ namespace {
 constexpr size_t kMostSpans = 1'000'000;
 // No model is narrower, and losses and counts are.
 constexpr Bytes kLeastActivationBytes = 16;
+constexpr size_t kMostTables = 64;
+
+// Tables of relative positions are narrower, and those of absolute ones are read less or smaller.
+Lookup VocabularyAmong(const std::vector<Lookup>& lookups) {
+  const auto found = std::ranges::max_element(lookups, {}, [](const Lookup& each) {
+    return std::tuple(each.table_width, each.tokens, each.table_rows);
+  });
+  return found == lookups.end() ? Lookup{} : *found;
+}
 
 }  // namespace
 
@@ -44,10 +54,19 @@ void StepClock::CountWork(const Kernel& kernel, Phase phase) {
     return;
   }
   current_.forward_multiply_adds += kernel.multiply_adds;
-  Lookup& total = current_.looked_up;
-  if (kernel.lookup.table_rows == 0 || kernel.lookup.table_rows < total.table_rows) return;
-  if (kernel.lookup.table_rows > total.table_rows) total = {kernel.lookup.table_rows};
-  total.tokens += fresh_tokens_ = kernel.lookup.tokens;
+  const Lookup& lookup = kernel.lookup;
+  if (lookup.table_rows == 0) return;
+  auto total = std::ranges::find_if(current_.lookups, [&lookup](const Lookup& other) {
+    return other.table_rows == lookup.table_rows && other.table_width == lookup.table_width;
+  });
+  if (total != current_.lookups.end()) {
+    total->tokens += lookup.tokens;
+  } else if (current_.lookups.size() < kMostTables) {
+    current_.lookups.push_back(lookup);
+  }
+  if (VocabularyAmong(current_.lookups).table_rows == lookup.table_rows) {
+    fresh_tokens_ = lookup.tokens;
+  }
 }
 
 void StepClock::OnReduction(int ranks, Bytes bytes) {
@@ -69,7 +88,8 @@ void StepClock::Describe(const Card& card, RankReport& rank) const {
   // A backward pass has twice the products of its forward pass. Any more are recomputation.
   step.set_model_flops(2 * std::min(last_.multiply_adds, 3 * last_.forward_multiply_adds));
   step.set_peak_flops_per_second(1e12 * card.profile().performance().half_tflops());
-  step.set_tokens(static_cast<double>(last_.looked_up.tokens) / ranks_sharing_tokens_);
+  step.set_tokens(static_cast<double>(VocabularyAmong(last_.lookups).tokens) /
+                  ranks_sharing_tokens_);
   step.set_job_tokens(job_tokens_);
   step.set_cards(1);
   step.set_error(card.profile().performance().error());

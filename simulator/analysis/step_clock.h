@@ -44,8 +44,8 @@ class StepClock {
     bool overflowed = false;
     double forward_multiply_adds = 0;
     double multiply_adds = 0;
-    // Of the largest table, which is the vocabulary's.
-    Lookup looked_up;
+    // The total for each shape of table.
+    std::vector<Lookup> lookups;
   };
 
   Step current_;

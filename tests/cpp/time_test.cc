@@ -120,7 +120,8 @@ TEST_F(StepTimeTest, OnlyWhatNoKernelHidesCountsAsCommunicationOrBubble) {
   EXPECT_NEAR(step.compute_seconds(), 0.4, 1e-3);
   EXPECT_NEAR(step.communication_seconds(), 0.1, 1e-3);
   EXPECT_NEAR(step.bubble_seconds(), 0.5, 1e-3);
-  EXPECT_THAT(RenderText(report), HasSubstr("40.0%    0.0%                  10.0%   50.0%    0.0%"));
+  EXPECT_THAT(RenderText(report),
+              HasSubstr("40.0%    0.0%                  10.0%   50.0%    0.0%"));
 }
 
 TEST_F(StepTimeTest, ShortKernelsWaitForTheHost) {
@@ -139,6 +140,13 @@ TEST_F(StepTimeTest, ThroughputLeavesOutRecomputationAndTokensThatRanksShare) {
   const Throughput total = Finish().throughput();
   EXPECT_NEAR(total.tokens_per_second(), 2000 / 0.5, 1);
   EXPECT_NEAR(total.mfu(), 30e12 / (200e12 * 0.5), 1e-3);
+}
+
+TEST_F(StepTimeTest, TheVocabularyNeedNotBeTheLargestTable) {
+  Launch({.lookup = {.table_rows = 65, .tokens = 16384, .table_width = 384}});
+  Launch({.lookup = {.table_rows = 256, .tokens = 256, .table_width = 384}});
+  Launch({.lookup = {.table_rows = 32, .tokens = 65536, .table_width = 6}});
+  EXPECT_EQ(Finish().throughput().tokens_per_step(), 16384);
 }
 
 }  // namespace

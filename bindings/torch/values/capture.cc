@@ -18,7 +18,8 @@ Capture Capture::End() { return std::exchange(current_capture, std::nullopt).val
 Capture* Capture::Current() { return current_capture ? &*current_capture : nullptr; }
 
 void Capture::Add(const Call& call, std::shared_ptr<const Kernel> kernel, Seconds duration) {
-  kernels_.emplace_back(std::move(kernel), duration);
+  TakeTransfers();
+  if (timed_) kernels_.emplace_back(std::move(kernel), duration);
   computable_ = computable_ && CanCompute(call);
   for (const at::Tensor& output : call.outputs) {
     written_.push_back(output.storage().getWeakStorageImpl());
@@ -27,6 +28,15 @@ void Capture::Add(const Call& call, std::shared_ptr<const Kernel> kernel, Second
   if (!computable_) return;
   for (const Operand& operand : call.operands) Pin(*operand.tensor);
   calls_.emplace_back(call);
+}
+
+void Capture::TakeTransfers() {
+  WithDevice(-1, [this](Device& device) {
+    for (Kernel& transfer : device.TakeCapturedTransfers()) {
+      const Seconds duration = transfer.duration;
+      kernels_.emplace_back(std::make_shared<const Kernel>(std::move(transfer)), duration);
+    }
+  });
 }
 
 void Capture::Pin(const at::Tensor& tensor) {

@@ -19,6 +19,10 @@ class Capture {
   static Capture* Current();
 
   void Add(const Call& call, std::shared_ptr<const Kernel> kernel, Seconds duration);
+  // Adds the collectives and copies since the last operator. A replay runs them in line.
+  void TakeTransfers();
+  // Off for kernels that are launched anew, with other arguments, for each replay.
+  void set_timed(bool timed) { timed_ = timed; }
   // For work that a replay cannot repeat on the host.
   void GiveUpValues() { computable_ = false; }
 
@@ -32,6 +36,7 @@ class Capture {
   bool ComputeAgain() const;
 
   bool computable_ = false;
+  bool timed_ = true;
   std::vector<std::pair<std::shared_ptr<const Kernel>, Seconds>> kernels_;
   std::vector<WeakStorage> written_;
   std::vector<HostCall> calls_;

@@ -19,6 +19,24 @@ double Ratio(const at::Tensor& part, const at::Tensor& whole) {
   return static_cast<double>(part.numel()) / static_cast<double>(whole.numel());
 }
 
+// Whole numbers that add up as `mean` does.
+int64_t EvenShare(double mean, int64_t index) {
+  const auto before = static_cast<double>(index);
+  return std::llround(mean * (before + 1)) - std::llround(mean * before);
+}
+
+void StoreCounts(const at::Tensor& result, double mean) {
+  const ContentsLock lock;
+  if (!IsSmall(result)) {
+    StoreUniform(result, std::round(mean), Knowledge::kGuessed);
+    return;
+  }
+  const at::Tensor counts = at::detail::empty_cpu(result.sizes(), c10::kLong);
+  auto* data = static_cast<int64_t*>(counts.mutable_data_ptr());
+  for (int64_t i = 0; i < counts.numel(); ++i) data[i] = EvenShare(mean, i);
+  Store(result, counts, Knowledge::kGuessed);
+}
+
 // As in zeros.scatter(dim, chosen, 1).
 bool MarksChoices(const Call& call) {
   if (call.op.name != "scatter" && call.op.name != "scatter_") return false;
@@ -50,10 +68,12 @@ void StoreDensity(const at::Tensor& mask, double density) {
   }
   const at::Tensor marks = at::detail::empty_cpu(mask.sizes(), c10::kBool);
   auto* data = static_cast<bool*>(marks.mutable_data_ptr());
-  const auto marks_before = [density](int64_t i) {
-    return std::llround(density * static_cast<double>(i));
-  };
-  for (int64_t i = 0; i < marks.numel(); ++i) data[i] = marks_before(i + 1) > marks_before(i);
+  const int64_t columns = marks.dim() > 0 ? marks.size(-1) : 1;
+  for (int64_t i = 0; i < marks.numel(); ++i) {
+    // Each row is turned further, or all would mark the same columns.
+    const int64_t row = i / columns;
+    data[row * columns + (i + row) % columns] = EvenShare(density, i) > 0;
+  }
   Store(mask, marks, Knowledge::kGuessed);
 }
 
@@ -66,9 +86,7 @@ bool CarryDensity(const Call& call) {
   if (density && (call.op.is_copy || call.op.name == "clone")) {
     StoreDensity(result, *density);
   } else if (density && (call.op.guess == GuessRule::kSum || call.op.guess == GuessRule::kCount)) {
-    const ContentsLock lock;
-    const double count = std::round(*density * Ratio(*call.operands.back().tensor, result));
-    StoreUniform(result, count, Knowledge::kGuessed);
+    StoreCounts(result, *density * Ratio(*call.operands.back().tensor, result));
   } else if (MarksChoices(call) && !IsSmall(result)) {
     StoreDensity(result, std::min(Ratio(call.arguments[2].toTensor(), result), 1.0));
   } else {

@@ -26,6 +26,8 @@ class Membership:
         # number of cards, returns the world's name and the ranks that are on this machine.
         self.roll_call: Callable[[str, int, int], tuple[str, list[int]]] | None = None
         self.present: Sequence[int] | None = None
+        # Set by an integration that starts only rank 0 of a world, because the others are like it.
+        self.stands_for_all = False
         # By key. A destroyed group's name is used again.
         self.groups_made: collections.Counter[str] = collections.Counter()
 

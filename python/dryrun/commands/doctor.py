@@ -8,9 +8,6 @@ import importlib.util
 import multiprocessing
 import os
 import platform
-import shlex
-import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +15,9 @@ from types import ModuleType
 
 import click
 
-from dryrun import cache, files, integrations, releases, session
+from dryrun import cache, files, integrations, releases, session, toolchain
+from dryrun.errors import SetupError
+from dryrun.job import launchers
 from dryrun.patching import Role, health
 
 _FRAMEWORKS = ("torch", "mindspore")
@@ -46,12 +45,10 @@ def _findings() -> Iterator[tuple[str, bool]]:
             is_tested = any(f"{found}.".replace("+", ".").startswith(f"{each}.") for each in tested)
             verdict = "tested" if is_tested else f"not tested; tested are {', '.join(tested)}"
             yield f"  {name:<17}{found:<16}{verdict}", False
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if shutil.which(compiler[0]):
-        said = subprocess.run([*compiler, "--version"], capture_output=True, text=True, check=False)
-        yield f"\nCompiler: {''.join(said.stdout.splitlines()[:1])}", False
-    else:
-        yield f"\nCompiler: {compiler[0]} was not found; install g++ 11 or later", True
+    try:
+        yield f"\nCompiler: {' '.join(toolchain.compiler())}", False
+    except SetupError as error:
+        yield f"\nCompiler: {error}", True
     size = sum(path.stat().st_size for path in cache.folder().rglob("*") if path.is_file())
     yield f"Cache: {cache.folder()}, {size / 2**20:.0f} MiB", False
     frameworks = [name for name in _FRAMEWORKS if importlib.util.find_spec(name)]
@@ -94,11 +91,12 @@ def _check_patches(framework: str) -> list[tuple[str, bool]]:
 
 
 def _modules(framework: str) -> list[ModuleType]:
+    common = [files, launchers, *integrations.at_start()]
     if framework == "mindspore":
         from dryrun.mindspore import attach
         from dryrun.mindspore import patches as mindspore
 
-        return [files, attach, *mindspore.MODULES]
+        return [*common, attach, *mindspore.MODULES]
     from dryrun.pytorch import patches as pytorch
 
-    return [files, *pytorch.MODULES, *integrations.at_start(), *integrations.over_pytorch()]
+    return [*common, *pytorch.MODULES, *integrations.over_pytorch()]

@@ -9,9 +9,10 @@ from typing import Any
 import click
 
 from dryrun import messages, session
-from dryrun.commands import plan_layouts, run
+from dryrun.commands import plan_layouts, plan_serving, run
 from dryrun.errors import SetupError
 from dryrun.job.program import Program
+from dryrun.planning.deployment import Engine
 from dryrun.reports.outputs import Outputs
 from dryrun.search import limit, table
 
@@ -19,6 +20,10 @@ from dryrun.search import limit, table
 NOTE = "Planned job: "
 _PROGRAM = "dryrun.commands.planned_program"
 _NOT_WITH_CARDS = "mode batch dtype mixed_precision checkpointing sharding lora_rank max_cards"
+_FOR_SERVING = "load ttft tpot utilization batched_tokens"
+_NOT_FOR_SERVING = """global_batch tokens mixed_precision checkpointing sharding lora_rank max_cards
+    margin"""
+_ABOVE_ZERO = click.FloatRange(0, min_open=True)
 
 
 def _choice(*names: str) -> click.Choice[str]:
@@ -45,25 +50,25 @@ def _choice(*names: str) -> click.Choice[str]:
     metavar="COUNT",
     help="With --cards: tokens to train on, such as 300B, to give the days.",
 )
-@click.option("--mode", type=_choice("train", "lora", "inference"), default="train")
+@click.option("--mode", type=_choice("train", "lora", "inference", "serve"), default="train")
 @click.option(
     "--batch",
     type=click.IntRange(1, 2**16),
     default=1,
     metavar="N",
-    help="Sequences at once, on each card or tensor-parallel group.",
+    help="Sequences at once, on each card or tensor-parallel group. Serving: 256.",
 )
 @click.option(
     "--length",
     type=click.IntRange(2, 2**24),
     metavar="N",
-    help="Tokens in a sequence. Default: 2048, or the model's limit if that is less.",
+    help="Tokens in a sequence. Default: 2048, or the model's limit if that is less or it serves.",
 )
 @click.option(
     "--dtype",
-    type=_choice("bf16", "fp16", "fp32", "bfloat16", "float16", "float32"),
+    type=_choice("bf16", "fp16", "fp32", "bfloat16", "float16", "float32", "w8a8"),
     default="bf16",
-    help="Of the weights, their gradients and AdamW's state.",
+    help="Of the weights, their gradients and AdamW's state. w8a8 is for serving.",
 )
 @click.option(
     "--mixed-precision", is_flag=True, help="Train fp32 weights, and only compute in --dtype."
@@ -90,6 +95,22 @@ def _choice(*names: str) -> click.Choice[str]:
     metavar="NAME|FILE",
     help="Repeat it to compare cards. Output files describe the first.",
 )
+@run.load_option
+@click.option("--ttft", type=_ABOVE_ZERO, metavar="MS", help="Serving: time to the first token.")
+@click.option("--tpot", type=_ABOVE_ZERO, metavar="MS", help="Serving: time for each later token.")
+@click.option(
+    "--utilization",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=Engine.utilization,
+    help="Serving: the share of each card that the engine takes.",
+)
+@click.option(
+    "--batched-tokens",
+    type=click.IntRange(1, 2**24),
+    default=Engine.batched_tokens,
+    metavar="N",
+    help="Serving: the most tokens in one step.",
+)
 @run.stack_option
 @run.overlay_option
 @click.option("--margin", metavar="SIZE", help="Headroom that a fit must leave.")
@@ -108,13 +129,25 @@ def plan(
     html: Path | None,
     **recipe: Any,
 ) -> int:
-    """Say how many cards fit a model or, with --cards, how best to train it on them.
+    """Say how many cards fit a model or, with --cards, how best to train or serve it on them.
 
     MODEL is a Hugging Face name, a config.json or a folder that has one. No weights are read.
     """
     inputs = [recipe["model"], str(Path(recipe["model"], "config.json")), *devices, *overlays]
     outputs = Outputs.checked(json_path, None, None, html, inputs=inputs)
     options = session.Options(margin=margin, stack=stack, overlays=overlays)
+    serving = {name: recipe.pop(name) for name in _FOR_SERVING.split()}
+    if recipe["mode"] == "serve":
+        _check_options_for_serving(devices, recipe["dtype"])
+        options = dataclasses.replace(options, device=devices[0], load=serving.pop("load"))
+        targets = plan_serving.Targets(serving.pop("ttft"), serving.pop("tpot"))
+        serving["is_quantised"] = recipe["dtype"] == "w8a8"
+        serving["sequences"] = recipe["batch"] if "batch" in _given() else Engine.sequences
+        model, length = recipe["model"], recipe["length"]
+        return plan_serving.plan(model, cards, length, serving, targets, options, outputs)
+    _refuse(_FOR_SERVING, "needs --mode serve")
+    if recipe["dtype"] == "w8a8":
+        raise SetupError("--dtype w8a8 needs --mode serve")
     if cards is not None:
         _check_options_for_layouts(devices)
         options = dataclasses.replace(options, device=devices[0])
@@ -143,13 +176,27 @@ def plan(
     return status
 
 
-def _check_options_for_layouts(devices: tuple[str, ...]) -> None:
+def _given() -> set[str]:
     context = click.get_current_context()
-    given = {
-        name
-        for name in context.params
-        if context.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT
-    }
+    default = click.core.ParameterSource.DEFAULT
+    return {name for name in context.params if context.get_parameter_source(name) is not default}
+
+
+def _refuse(names: str, reason: str) -> None:
+    if given := _given().intersection(names.split()):
+        raise SetupError(f"--{min(given).replace('_', '-')} {reason}")
+
+
+def _check_options_for_serving(devices: tuple[str, ...], dtype: str) -> None:
+    _refuse(_NOT_FOR_SERVING, "does not go with --mode serve")
+    if dtype.endswith("32"):
+        raise SetupError("--mode serve takes 16-bit weights, or --dtype w8a8")
+    if "devices" in _given() and len(devices) > 1:
+        raise SetupError("--mode serve plans for one --device")
+
+
+def _check_options_for_layouts(devices: tuple[str, ...]) -> None:
+    context, given = click.get_current_context(), _given()
     for name in _NOT_WITH_CARDS.split():
         if name in given and context.params[name] not in ("train", "bf16", "bfloat16"):
             raise SetupError(

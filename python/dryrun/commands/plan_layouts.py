@@ -78,9 +78,7 @@ def _render(report: Any, search: Search, runs: int) -> str:
         f"{_core.format_bytes(report.ranks[0].capacity_bytes)} free."
     )
     if search.is_cut_short:
-        lines.append(
-            "The search stopped at its limit, and an untried layout may be a little faster."
-        )
+        lines.append("The search stopped at its limit, and an untried layout may be faster.")
     lines.append(f"Times are estimates. {search.profile.performance.error}")
     if search.layouts[0].job.model.experts:
         lines.append(
@@ -88,6 +86,8 @@ def _render(report: Any, search: Search, runs: int) -> str:
         )
     if not fitting:
         return "\n".join([*lines, "", "No layout fits. Use more cards or shorter sequences."])
-    return "\n".join(
-        [*lines, "", "Megatron's flags for the first:", f"  {report.layouts[0].flags}"]
-    )
+    best = report.layouts[0]
+    lines += ["", "Megatron's flags for the first:", f"  {best.flags}"]
+    needs = "unset " if best.zero_stage > 1 else "export "
+    needs += "CUDA_DEVICE_MAX_CONNECTIONS" + ("" if best.zero_stage > 1 else "=1")
+    return "\n".join([*lines, f"They need `{needs}`."])

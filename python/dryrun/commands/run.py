@@ -12,6 +12,7 @@ from dryrun.errors import SetupError
 from dryrun.job import forks, keeper, supervisor
 from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
+from dryrun.serving import load
 
 json_option = click.option(
     "--json", "json_path", metavar="FILE", type=Path, help="Also write the report as JSON."
@@ -29,6 +30,22 @@ overlay_option = click.option(
     multiple=True,
     metavar="FILE",
     help="A profile file to lay over the card, as from `dryrun calibrate`. It can be repeated.",
+)
+
+
+def _check_load(_context: object, _option: object, text: str | None) -> str | None:
+    try:
+        load.parse(text or "")
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+    return text
+
+
+load_option = click.option(
+    "--load",
+    callback=_check_load,
+    metavar="LIST",
+    help=f"Requests for a serving engine, as in {load.EXAMPLE} or concurrency=32.",
 )
 
 
@@ -65,6 +82,7 @@ class _RunCommand(click.Command):
     "--ranks", metavar="LIST", help="Ranks to simulate: 0,8-11. Default: those that differ."
 )
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop after N steps.")
+@load_option
 @click.option(
     "--oom",
     type=click.Choice(["report", "raise"]),

@@ -133,7 +133,7 @@ def private_file(path: AnyPath) -> Path:
     with bypassed():
         protections[-1].state.add("private", known)
         if layer := protections[-1].layer:
-            Path(target := layer.room(layer.locate(known, follow=False))).touch()
+            target = layer.room(layer.locate(known, follow=False))
         else:
             disk.remove_tree(target)
     return Path(target)

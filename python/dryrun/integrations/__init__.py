@@ -17,7 +17,8 @@ ENTRY_POINT = "dryrun.integrations"
 _AT_START = """accelerate data_formats datasets diffusers hub_changes huggingface_hub lightning
     model_loading modelscope peft safetensors tokenizers threads trackers transformers
     triton.launch"""
-_OVER_PYTORCH = "bitsandbytes deepspeed.engine flash_attn megatron mindspeed.builders"
+_OVER_PYTORCH = """bitsandbytes deepspeed.engine flash_attn megatron mindspeed.builders
+    vllm.engine vllm.extension vllm.worker"""
 
 
 def at_start() -> list[ModuleType]:

@@ -32,8 +32,9 @@ def _from_pretrained(
 
     from dryrun.integrations import hollow_weights
 
+    settings = {key: value for key, value in kwargs.items() if key != "dtype"}
     with accelerate.init_empty_weights():
-        empty = cls.from_config(cls.load_config(folder), **kwargs)
+        empty = cls.from_config(cls.load_config(folder), **settings)
     hollow = runs.current().scratch / uuid.uuid4().hex
     hollow.mkdir()
     shutil.copyfile(folder / "config.json", hollow / "config.json")

@@ -29,12 +29,14 @@ def _tag(tensors: Iterable[Any], category: str) -> None:
             native.module.tag(tensor, getattr(native.module.Category, category))
 
 
-def _make_optimizer(original: Wrapper, config: Any, chunks: Any, *args: Any, **kwargs: Any) -> Any:
-    optimizer = original(config, chunks, *args, **kwargs)
+def _make_optimizer(
+    original: Wrapper, /, config: Any, model_chunks: Any, *args: Any, **kwargs: Any
+) -> Any:
+    optimizer = original(config, model_chunks, *args, **kwargs)
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
         for name in _MASTER_WEIGHTS:
             _tag((each for group in getattr(part, name, ()) for each in group), "OPTIMIZER_STATE")
-    for chunk in chunks:
+    for chunk in model_chunks:
         _tag((getattr(each, "main_grad", None) for each in chunk.parameters()), "GRADIENT")
         _tag(chunk.parameters(), "PARAMETER")
     _state_tokens()

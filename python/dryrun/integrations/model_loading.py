@@ -57,12 +57,16 @@ def has_only_a_config(folder: Path) -> bool:
     )
 
 
+def _config(folder: Path) -> Any:
+    file = folder / "config.json"
+    return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+
+
 def stored_dtype(folder: Path) -> Any:
     """The dtype that a folder's config states for its weights, or None."""
     import torch
 
-    file = folder / "config.json"
-    config = json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+    config = _config(folder)
     for part in (config, config.get("text_config") or {}):
         if isinstance(name := part.get("dtype") or part.get("torch_dtype"), str):
             return getattr(torch, name, None)
@@ -75,6 +79,12 @@ def note_config_only(folder: Path, dtype: Any) -> None:
         f"{folder} lacks the model's weights, which a real run needs. The model was loaded from "
         f"its config, in {str(dtype).removeprefix('torch.')}, as if they were there.",
     )
+    if _config(folder).get("quantization_config"):
+        runs.current().warn(
+            "config_only_quantised",
+            f"the config in {folder} is of quantised weights, and does not say how they are "
+            "packed, so their size may be wrong. Load the model by its name on a hub.",
+        )
 
 
 def _load(original: Wrapper, f: Any, *args: Any, **kwargs: Any) -> Any:

@@ -48,7 +48,7 @@ def _find_weights(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     folder = Path(name, (given.get("download_kwargs") or given).get("subfolder") or "")
     try:
         found = original(*args, **kwargs)
-        if not any(is_absent(Path(file)) for file in found[0]):
+        if not all(is_absent(Path(file)) for file in found[0]):
             return found
     except OSError:
         if not has_only_a_config(folder):

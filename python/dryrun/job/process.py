@@ -75,6 +75,7 @@ class _Process:
         options = dataclasses.replace(settings.options, cards=cards, ranks=ranks)
         self._run = run = Run(options, job_folder=settings.folder)
         run.abort, run.on_step_limit = self._settings.refuse, self._reach_step_limit
+        run.on_serving, run.on_load_served = self._begin_serving, self._end_job
         run.cluster.roll_call = self._find_other_ranks
         if place:
             # Whole lines keep the ranks' output apart.
@@ -171,6 +172,17 @@ class _Process:
             self._record.at_step_limit = True
         self._save()
         self._settings.step_limit_mark.touch()
+
+    def _begin_serving(self, awaits_stop: bool) -> None:
+        self._record.serves = True
+        self._record.awaits_stop |= awaits_stop
+        self._save()
+
+    def _end_job(self) -> None:
+        self._begin_serving(awaits_stop=True)
+        self._conclude(None)
+        os.kill(self._settings.keeper, signal.SIGTERM)
+        threading.Event().wait()
 
     def _print_ending(self, original: Wrapper, kind: type, error: Any, frames: Any) -> None:
         if isinstance(error, SetupError):

@@ -39,6 +39,10 @@ class Record:
     is_one_liner: bool = False
     has_framework: bool = False
     at_step_limit: bool = False
+    # Part of a serving engine that has started. It ends by being stopped.
+    serves: bool = False
+    # It has no end of its own, so the whole job may be stopped too.
+    awaits_stop: bool = False
     # Whether its interpreter got to the end, and left `.report`.
     concluded: bool = False
     outcome: int = 0

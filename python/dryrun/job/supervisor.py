@@ -151,11 +151,12 @@ def _hand_over(everyone: list[records.Record], name: str, path: Path) -> Iterato
     writers.sort(key=lambda each: each.place.rank if each.place else 0)
     written: dict[str, Path] = {}
     taken = set()
+    merges = name == "trace" and len(writers) > 1
     for index, writer in enumerate(writers):
         label = f"rank{writer.place.rank if writer.place else 0}"
         label = f"process{index}" if label in taken else label
         taken.add(label)
-        target = path.with_stem(f"{path.stem}.{label}") if index else path
+        target = path.with_stem(f"{path.stem}.{label}") if index or merges else path
         if not (writer.file(name).exists() and (writer.concluded or writer.file("last").exists())):
             print(f"dryrun: {target} was not written: its process was killed", file=sys.stderr)
             continue
@@ -168,8 +169,9 @@ def _hand_over(everyone: list[records.Record], name: str, path: Path) -> Iterato
             written[label] = writer.file(name)
         except OSError as error:
             yield f"cannot write {target}: {error.strerror}"
-    if name == "trace" and len(written) > 1:
+    if merges:
         try:
-            traces.merge(written, path)
+            if not traces.merge(written, path):
+                print(f"dryrun: {path} is cut short; each rank's file is whole", file=sys.stderr)
         except OSError as error:
             yield f"cannot write {path}: {error.strerror}"

@@ -9,10 +9,12 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from dryrun import _core, messages
+from dryrun.job import forks
 from dryrun.job.environment import Settings
 from dryrun.job.keeper import Ending
 from dryrun.job.records import Record
 from dryrun.runs import Run, printable
+from dryrun.serving import figures
 
 _Report = messages.Report
 
@@ -46,18 +48,33 @@ def merge(settings: Settings, records: list[Record], ending: Ending) -> bytes:
         elif record.matters or record.file("report").exists() or _has_failed(part):
             parts.append(part)
     parts += [_merge_ranks(ranks, cards) for (_, cards), ranks in clusters.items()]
-    if reason := _why_unfinished(settings, ending):
+    was_stopped = _was_stopped_while_serving(records, ending)
+    if reason := _why_unfinished(settings, ending, was_stopped):
         parts.insert(0, _Part(run.own_report(_Report.INTERRUPTED, reason), "the job", 0, 0))
     parts = parts or [_Part(run.own_report(_Report.FINISHED, ""), "the command", 0, 0)]
-    failure = _describe(ending.status) if ending.status and not at_step_limit else ""
+    failure = (
+        _describe(ending.status) if ending.status and not (at_step_limit or was_stopped) else ""
+    )
     report = _merge(parts, failure and f"the command {failure}").report
     for code, (text, is_warning) in _notes(settings, records, ending).items():
         report = _core.with_note(report, code, text, warning=is_warning)
-    return report
+    whole = _Report.FromString(report)
+    figures.add_to(whole, settings.folder)
+    return bytes(whole.SerializeToString())
 
 
-def _why_unfinished(settings: Settings, ending: Ending) -> str:
-    if ending.interrupt:
+def _was_stopped_while_serving(records: list[Record], ending: Ending) -> bool:
+    """That is how a server ends."""
+    by_signal = {status for each in forks.STOP_SIGNALS for status in (-each, 128 + each)}
+    return (
+        bool(ending.interrupt or ending.status in by_signal)
+        and any(each.awaits_stop for each in records)
+        and all(each.serves for each in records if each.used_card)
+    )
+
+
+def _why_unfinished(settings: Settings, ending: Ending, was_stopped: bool) -> str:
+    if ending.interrupt and not was_stopped:
         return f"it was interrupted by {ending.interrupt.name}"
     if ending.gave_up:
         return "work in the background had not reached a card after a minute; make the command wait"
@@ -78,7 +95,8 @@ def _stopping(record: Record, ending: Ending, at_step_limit: bool) -> tuple[int,
         return record.outcome, record.error
     if record.concluded or record.pid not in ending.stopped:
         return None
-    if not record.matters or record.is_daemon or ending.interrupt or ending.status:
+    is_left = not record.matters or record.is_daemon or record.serves
+    if is_left or ending.interrupt or ending.status:
         return _Report.FINISHED, ""
     if at_step_limit:
         return _Report.STOPPED_AT_STEP_LIMIT, ""
@@ -123,7 +141,9 @@ def _own_ending(record: Record, last_words: Any) -> tuple[int, str]:
             outcome, error = _Report.FAILED, "its process was killed, and left no report"
     is_helper = record.is_one_liner and not record.used_card
     # A pool ends its workers by a signal.
-    is_dismissed = outcome == _Report.INTERRUPTED and (record.is_daemon or not record.matters)
+    is_dismissed = outcome == _Report.INTERRUPTED and (
+        record.is_daemon or record.serves or not record.matters
+    )
     return (_Report.FINISHED, "") if is_helper or is_dismissed else (outcome, error)
 
 
@@ -167,6 +187,8 @@ def _notes(
             "other host. Give it one node's command, whose launcher stands for all nodes.",
             True,
         )
+    if settings.options.load is not None and not any(settings.folder.glob("serving-*")):
+        notes["unused_load"] = ("--load had no effect, because no engine of vLLM's started.", True)
     users = [each for each in records if each.used_card and each.file("report").exists()]
     ranks = [each for each in users if each.place and each.place.cards > 1]
     if any(_overlap(rank, other) for rank in ranks for other in users if other not in ranks):

@@ -89,7 +89,7 @@ def _register_except_for_ascend(original: Any, context: Any, callback: Any) -> N
 def _check(version: str) -> None:
     """Loading the virtual CANN then checks for what it needs of this release."""
     if ".".join(version.split(".")[:2]) not in (tested := releases.TESTED["mindspore"]):
-        runs.current().warn(
+        runs.outermost().warn_throughout(
             "untested_release",
             f"MindSpore {version} has not been tested with dry runs, so the figures may be wrong. "
             f"The tested releases are {' and '.join(tested)}.",

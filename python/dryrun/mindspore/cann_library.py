@@ -138,24 +138,32 @@ def _build(package: Path) -> Path:
     _require(package, [name for name in _INTERCEPTED if not (package / name).exists()])
     callers = [path for name in _CALLERS if (path := package / name).exists()]
     intercepted = [package / name for name in _INTERCEPTED]
-    key = [sorted(cann.entry_point_names()), [p.stat().st_size for p in callers + intercepted]]
+    sizes = [path.stat().st_size for path in callers + intercepted]
+    key = [sorted(cann.entry_point_names()), sizes, cache.machine()]
     digest = hashlib.sha256(repr(key).encode() + Path(__file__).read_bytes()).hexdigest()[:16]
     # MindSpore expects the last two parts.
     folder = cache.folder().resolve() / f"cann-{digest}/latest/lib64"
-    if folder.exists():
+    if _is_whole(folder):
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
+            if not _is_whole(folder):
                 _check_symbols(package, intercepted)
                 _check_libraries(package, callers)
-                draft = Path(tempfile.mkdtemp(dir=folder.parent))
-                _compile(_source(callers), draft)
-                draft.rename(folder)
+                folder.mkdir(exist_ok=True)
+                with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
+                    _compile(_source(callers), Path(draft))
+                    for library in list(Path(draft).iterdir()):
+                        cache.seal(library)
+                        library.replace(folder / library.name)
     except OSError as error:
         raise SetupError(f"cannot build in {folder} ({error}); set DRYRUN_CACHE_DIR") from error
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    return all(cache.is_whole(folder / name) for name in (_MAIN, *_OTHERS))
 
 
 def _require(package: Path, missing: list[str]) -> None:

@@ -118,7 +118,7 @@ class Hook(Patch):
 
 def release_of(package: str) -> str:
     """Empty if it is unknown. A library that is run from a checkout has no metadata."""
-    stated = vars(sys.modules.get(package) or sys).get("__version__")
+    stated = getattr(sys.modules.get(package), "__version__", None)
     try:
         return str(stated or importlib.metadata.version(package))
     except importlib.metadata.PackageNotFoundError:

@@ -6,7 +6,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import wrapt
@@ -73,18 +73,35 @@ class _Patcher:
                 patch.hook(self._run, getattr(owner, name) if name else module)
 
     def _miss(self, patch: Patch) -> None:
-        library = f"{patch.package} {release_of(patch.package)}".rstrip()
+        release = release_of(patch.package)
+        # It may be a patch for another release.
+        if patch.releases and not release:
+            return
+        library = f"{patch.package} {release}".rstrip()
         if patch.role is Role.SAFETY:
-            self._run.abort(
+            self._refuse(
+                patch,
                 f"{library} has no {patch.target}, which a dry run must change to keep your files "
-                "and remote services safe; `dryrun doctor` lists the tested releases"
+                "and remote services safe; `dryrun doctor` lists the tested releases",
             )
         elif patch.role is Role.ACCURACY:
-            self._run.warn(
+            self._run.warn_throughout(
                 "missing_patch",
                 f"{library} has no {patch.target}, which a dry run relies on, so the figures may "
                 "be wrong. `dryrun doctor` lists the tested releases.",
             )
+
+    def _refuse(self, patch: Patch, message: str) -> None:
+        """A module's hooks run once, and a notebook or pytest may import it again."""
+
+        def find_spec(name: str, *_: object) -> None:
+            if name in (patch.module, patch.package):
+                self._run.abort(message)
+
+        finder: Any = SimpleNamespace(find_spec=find_spec)
+        sys.meta_path.insert(0, finder)
+        self._run.cleanup.callback(sys.meta_path.remove, finder)
+        self._run.abort(message)
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _MISSING)

@@ -86,7 +86,7 @@ class Layout:
             "--moe-permute-fusion": model.experts,
             "--use-distributed-optimizer": self.zero_stage > 0,
             sharding: self.zero_stage == 2,
-            f"{sharding}_params": self.zero_stage == 3,
+            f"{sharding}_params --init-model-with-meta-device": self.zero_stage == 3,
             "--recompute-granularity full --recompute-method uniform "
             "--recompute-num-layers 1": self.recomputes,
             f"--micro-batch-size {self.micro_batch} --global-batch-size {self.job.global_batch} "

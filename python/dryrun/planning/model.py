@@ -10,6 +10,7 @@ from dryrun.errors import SetupError
 _LARGEST_CONFIG = 16 * 2**20
 _MOST_LAYERS = 1000
 _LARGEST_SIZE = 2**24
+_USUAL_LONGEST = 2**15
 # All have RMS norms, rotary positions, grouped heads and gated feed-forward layers.
 _KINDS = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "seed_oss")
 
@@ -29,7 +30,8 @@ class Model:
     expert_width: int = 0
     norms_heads: bool = False
     is_tied: bool = False
-    longest: int = _LARGEST_SIZE
+    longest: int = _USUAL_LONGEST
+    states_quantisation: bool = False
 
     @property
     def query_width(self) -> int:
@@ -82,7 +84,7 @@ def read(name: str) -> Model:
 def _from_fields(fields: dict[str, Any]) -> Model:
     kind = fields.get("model_type")
     if kind not in _KINDS:
-        raise ValueError(f"--cards takes the model types {', '.join(_KINDS)}, not {kind!r}")
+        raise ValueError(f"this plan takes the model types {', '.join(_KINDS)}, not {kind!r}")
 
     def size(name: str, default: int | None = None, largest: int = _LARGEST_SIZE) -> int:
         value = fields.get(name)
@@ -103,7 +105,8 @@ def _from_fields(fields: dict[str, Any]) -> Model:
         width=size("intermediate_size"),
         norms_heads=kind.startswith("qwen3"),
         is_tied=bool(fields.get("tie_word_embeddings")),
-        longest=size("max_position_embeddings", _LARGEST_SIZE),
+        longest=size("max_position_embeddings", _USUAL_LONGEST),
+        states_quantisation=bool(fields.get("quantization_config")),
     )
     if heads % model.key_heads or not model.head_size:
         raise ValueError(f"{heads} heads do not suit its key-value heads or its hidden_size")

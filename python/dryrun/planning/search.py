@@ -80,10 +80,8 @@ class Search:
             if arithmetic.least_bytes(layout) <= self._room
         }
         trials: list[Trial] = []
-        for layout in sorted(estimates, key=estimates.__getitem__):
-            excess = min((t.need - arithmetic.least_bytes(t.layout) for t in trials), default=0)
-            if arithmetic.least_bytes(layout) + excess / 2 > self._room:
-                continue
+        waiting = sorted(estimates, key=estimates.__getitem__)
+        while layout := self._next_to_try(waiting, trials):
             fitting = [trial.seconds for trial in trials if trial.report.fits]
             ratio = min((trial.seconds / estimates[trial.layout] for trial in trials), default=0)
             may_win = _DOUBT * ratio * estimates[layout] < min(fitting, default=math.inf)
@@ -96,6 +94,14 @@ class Search:
             smallest = min(self.layouts, key=arithmetic.least_bytes)
             if smallest not in (trial.layout for trial in trials):
                 yield dry_run(smallest, self.options)
+
+    def _next_to_try(self, waiting: list[Layout], trials: list[Trial]) -> Layout | None:
+        """One that is passed over may come up later, when a run has needed less beyond its sum."""
+        excess = min((t.need - arithmetic.least_bytes(t.layout) for t in trials), default=0)
+        for index, layout in enumerate(waiting):
+            if arithmetic.least_bytes(layout) + excess / 2 <= self._room:
+                return waiting.pop(index)
+        return None
 
     def report(self, trials: list[Trial], tokens: float | None) -> Any:
         """That of the best trial's worst stage, with all trials as its layouts."""

@@ -1,9 +1,9 @@
 """Compiles the PyTorch device against the installed PyTorch, once, into the user's cache.
 
 A PyTorch extension works only with the release it was compiled for, and an isolated wheel build
-cannot know which that will be. The cache key covers PyTorch, Python and our sources, so any
-mismatch ends in a rebuild, and so does a damaged file. `python -m dryrun.pytorch.build` does the
-work ahead of time.
+cannot know which that will be. The cache key covers PyTorch, Python, the machine and our sources,
+so any mismatch ends in a rebuild, and so does a damaged file. `python -m dryrun.pytorch.build` does
+the work ahead of time.
 """
 
 import hashlib
@@ -20,11 +20,10 @@ from types import ModuleType
 import filelock
 import torch
 
-from dryrun import _core, cache
+from dryrun import _core, cache, toolchain
 from dryrun.errors import SetupError
 from dryrun.pytorch import compat
 
-_SEAL_BYTES = hashlib.sha256().digest_size
 _NATIVE = Path(_core.__file__).parent / "_native"
 _SOURCES = _NATIVE / "src"
 _BINDINGS = _SOURCES / "bindings/torch"
@@ -69,34 +68,22 @@ def build() -> Path:
         raise SetupError(f"PyTorch {oldest} or later is needed, not {torch.__version__}")
     folder = cache.folder()
     library = folder / f"device-torch{torch.__version__}-{_fingerprint()}.so"
-    if _is_whole(library):
+    if cache.is_whole(library):
         return library
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / "build.lock"):
-            if not _is_whole(library):
-                _compile(folder / "build", library)
+            if not cache.is_whole(library):
+                _compile(folder / "npu-dryrun-build", library)
     except OSError as error:
         raise SetupError(f"cannot build in {folder} ({error}); set DRYRUN_CACHE_DIR") from error
     return library
 
 
-def _seal(library: Path) -> None:
-    """Appends a checksum, which the loader ignores. Loading a damaged library would crash."""
-    with library.open("r+b") as file:
-        file.write(hashlib.sha256(file.read()).digest())
-
-
-def _is_whole(library: Path) -> bool:
-    try:
-        content = library.read_bytes()
-    except OSError:
-        return False
-    return hashlib.sha256(content[:-_SEAL_BYTES]).digest() == content[-_SEAL_BYTES:]
-
-
 def _fingerprint() -> str:
-    digest = hashlib.sha256(f"{torch.version.git_version} {sys.hexversion}".encode())
+    flags = [flag for flag in compiler_flags() if not flag.startswith(("-I", "-isystem"))]
+    key = [torch.version.git_version, sys.hexversion, cache.machine(), flags]
+    digest = hashlib.sha256(repr(key).encode())
     for folder in ("bindings", "simulator", "tensor", "tracing", "absl/base"):
         for path in sorted((_SOURCES / folder).rglob("*.*")):
             digest.update(path.read_bytes())
@@ -104,12 +91,7 @@ def _fingerprint() -> str:
 
 
 def _compile(folder: Path, library: Path) -> None:
-    compiler = os.environ.get("CXX", "c++")
-    if shutil.which(shlex.split(compiler)[0]) is None:
-        raise SetupError(
-            f"a C++20 compiler is needed, and {compiler} was not found; "
-            "install g++ 11 or later with `apt-get install g++` or `dnf install gcc-c++`"
-        )
+    compiler, _release = toolchain.compiler()
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise SetupError(
             "Python's headers are needed; install them with `apt-get install "
@@ -139,7 +121,7 @@ def _compile(folder: Path, library: Path) -> None:
             f"the virtual device does not compile against PyTorch {torch.__version__}; "
             f"see {folder / 'build.log'}"
         )
-    _seal(folder / "device.so")
+    cache.seal(folder / "device.so")
     (folder / "device.so").replace(library)
     shutil.rmtree(folder)
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 
 from dryrun.errors import SetupError
@@ -17,7 +17,15 @@ class _ShimFinder:
 
     @staticmethod
     def find_spec(name: str, _path: object = None, _target: object = None) -> ModuleSpec | None:
+        if name == "acl" and (own := _programs_own_acl()):
+            return own
         return PathFinder.find_spec(name, [str(_SHIMS)]) if name in _PACKAGES else None
+
+
+def _programs_own_acl() -> ModuleSpec | None:
+    """CANN's is a compiled module."""
+    found = PathFinder.find_spec("acl", [each for each in sys.path if each != str(_SHIMS)])
+    return found if found and isinstance(found.loader, SourceFileLoader) else None
 
 
 def shim_torch_npu(run: Run) -> None:
@@ -44,6 +52,7 @@ def shim_torch_npu(run: Run) -> None:
 
 def _withdraw_shims() -> None:
     sys.meta_path.remove(_ShimFinder)
+    shimmed = set(_PACKAGES) - ({"acl"} if _programs_own_acl() else set())
     for name in list(sys.modules):
-        if name.partition(".")[0] in _PACKAGES:
+        if name.partition(".")[0] in shimmed:
             del sys.modules[name]

@@ -13,8 +13,9 @@ _PROCESS = re.compile(rb'"pid":(\d+)')
 _CARD_NAME = b'"name":"process_name","args":{"name":"'
 
 
-def merge(traces: Mapping[str, Path], target: Path) -> None:
-    """`traces` are by label, and have one event on each line."""
+def merge(traces: Mapping[str, Path], target: Path) -> bool:
+    """`traces` are by label, and have one event on each line. Returns whether all had room."""
+    is_whole = True
     with target.open("wb") as merged:
         separator = b'{"traceEvents": [\n'
         for index, (label, path) in enumerate(traces.items()):
@@ -29,4 +30,6 @@ def merge(traces: Mapping[str, Path], target: Path) -> None:
                     named = event.replace(_CARD_NAME, _CARD_NAME + f"{label}, ".encode())
                     merged.write(separator + named)
                     separator = b",\n"
+                is_whole &= not lines.read(1)
         merged.write(b"\n]}\n" if separator == b",\n" else separator + b"]}\n")
+    return is_whole

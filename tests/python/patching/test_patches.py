@@ -8,7 +8,7 @@ import pytest
 
 import dryrun
 from dryrun import patching
-from dryrun.errors import SetupError
+from dryrun.errors import RunAborted, SetupError
 from dryrun.patching import ACCURACY, SAFETY, SPEED, Replace, Wrap
 
 
@@ -61,6 +61,25 @@ def test_a_missing_accuracy_patch_warns_and_a_missing_speed_patch_does_not(libra
         library()
     [warning] = warnings(run)
     assert warning.startswith("Warning:") and target in warning
+
+
+@pytest.mark.parametrize("target", MOVED)
+def test_a_missing_safety_patch_stops_every_import(library, target):
+    with dryrun.simulate() as run:
+        patching.apply(run, [Wrap(SAFETY, target, divert)])
+        for _ in range(2):
+            with pytest.raises(RunAborted, match=target):
+                library()
+    assert library().save() == "real"
+
+
+def test_a_missing_patch_warns_in_the_runs_inside_too(library):
+    with dryrun.simulate() as outer:
+        patching.apply(outer, [Replace(ACCURACY, MOVED[0], 1)])
+        for _ in range(2):
+            with dryrun.simulate() as inner:
+                library()
+            assert len(warnings(inner)) == 1
 
 
 def test_a_patch_is_only_for_its_releases(library):

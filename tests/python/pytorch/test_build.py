@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from dryrun.errors import SetupError
 from dryrun.pytorch import build
 
 DAMAGES = {
@@ -28,3 +29,15 @@ def test_every_source_is_compiled_once():
     patterns = [pattern for unit in build._UNITS for pattern in unit]
     compiled = [path for pattern in patterns for path in build._BINDINGS.glob(pattern)]
     assert sorted(compiled) == sorted(build._BINDINGS.rglob("*.cc"))
+
+
+def test_an_old_compiler_is_named_and_the_caches_other_folders_stay(tmp_path, monkeypatch):
+    (tmp_path / "build").mkdir()
+    monkeypatch.setenv("DRYRUN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "g++ -w -D__GNUC__=10")
+    with pytest.raises(SetupError, match=r"install g\+\+ 11 or later"):
+        build.build()
+    monkeypatch.setenv("CXX", "false")
+    with pytest.raises(SetupError, match="does not compile"):
+        build.build()
+    assert (tmp_path / "build").is_dir()

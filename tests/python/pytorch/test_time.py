@@ -66,3 +66,30 @@ def test_a_fused_collective_takes_as_long_as_its_transfer():
         spent = milliseconds(lambda: torch.ops.npu.npu_all_gather_base_mm(x, x[:1024], name, 2))
     # Two real cards exchange 19 to 21 GB a second.
     assert 18.5e9 < x.nbytes / (spent / 1e3) < 21e9
+
+
+def test_a_replay_takes_the_time_of_its_collectives():
+    with dryrun.simulate("910b3", cards=2):
+        torch.distributed.init_process_group("hccl")
+        x, graph = torch.empty(2**26, device="npu"), torch.npu.NPUGraph()
+        eager = milliseconds(lambda: torch.distributed.all_reduce(x))
+        with torch.npu.graph(graph):
+            torch.distributed.all_reduce(x)
+        assert milliseconds(graph.replay) == pytest.approx(eager, rel=0.01)
+
+
+def test_a_task_group_takes_the_time_of_its_update(card):
+    x, graph, aside = torch.empty(2**28, device="npu"), torch.npu.NPUGraph(), torch.npu.Stream()
+    with torch.npu.graph(graph):
+        torch.npu.graph_task_group_begin(torch.npu.current_stream())
+        x.neg_()
+        group = torch.npu.graph_task_group_end(torch.npu.current_stream())
+
+    def replay_on_half():
+        graph.replay()
+        with torch.npu.stream(aside):
+            torch.npu.graph_task_update_begin(aside, group)
+            x[: 2**27].neg_()
+            torch.npu.graph_task_update_end(aside)
+
+    assert milliseconds(replay_on_half) == pytest.approx(milliseconds(x[: 2**27].neg_), rel=0.02)

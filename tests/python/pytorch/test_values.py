@@ -190,3 +190,11 @@ def test_a_routers_mask_keeps_its_share_of_marks_at_any_size():
         assert own.sum().item() == len(own.nonzero()) == tokens
         routes.logical_not_()
         assert len(routes.nonzero()) == tokens * experts
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(2**14, 128), (2**13, 256), (2**15, 160)])
+def test_a_routers_mask_loads_all_experts_alike(card, tokens, experts):
+    scores = torch.empty(tokens, experts, device="npu")
+    routes = torch.zeros_like(scores).int().scatter(1, scores.topk(8).indices, 1).bool()
+    counts = routes.sum(0).tolist()
+    assert sum(counts) == 8 * tokens and max(counts) - min(counts) <= 1

@@ -8,12 +8,14 @@ import torch
 from torch.utils import _pytree
 
 from dryrun import runs
-from dryrun.pytorch import native
+from dryrun.pytorch import native, options
 from dryrun.pytorch.api import devices, memory, streams
 
 __all__ = ["graph", "graph_pool_handle", "is_current_stream_capturing", "make_graphed_callables"]
 
 _PoolId = tuple[int, int]
+# Among the settings: where the latest replay ran.
+REPLAYING_STREAM = "replaying stream"
 
 graph_pool_handle = memory.new_pool_id
 
@@ -52,6 +54,7 @@ class Graph:
     def replay(self) -> None:
         if self._captured is None:
             raise RuntimeError("Called replay() without a preceding successful capture.")
+        options.settings()[REPLAYING_STREAM] = streams.current_stream()
         self._captured.replay()
 
     def reset(self) -> None:

@@ -99,11 +99,12 @@ def _creator(backend: str) -> Wrapper:
 def _join(run: runs.Run, rank: int, cards: int, store: Any) -> None:
     run.cleanup.callback(_destroy_groups)
     if run.options.cards is None:
-        if cards > 1 and run.cluster.present is None:
+        has_peers = cards > 1 and not run.cluster.stands_for_all
+        if has_peers and run.cluster.present is None:
             _call_roll(run, "a store of the program's", rank, cards)
         run.cluster.cards = cards
         run.cluster.peers = (
-            StorePeers(rank, run.cluster.present or range(cards), store) if cards > 1 else Peers(0)
+            StorePeers(rank, run.cluster.present or range(cards), store) if has_peers else Peers(0)
         )
     elif (rank, cards) != (run.cluster.peers.rank, run.cluster.cards):
         raise SetupError(
@@ -167,7 +168,7 @@ def _rendezvous(
     cards = int(asked["world_size"]) if world_size == -1 else world_size
     rank = int(asked["rank"]) if rank == -1 else rank
     cluster = run.cluster
-    if run.options.cards is None and cards > 1:
+    if run.options.cards is None and cards > 1 and not cluster.stands_for_all:
         # Someone else has started the other ranks.
         if cluster.roll_call is None:
             return original(url, rank, world_size, **kwargs)

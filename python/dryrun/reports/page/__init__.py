@@ -14,6 +14,8 @@ _MOST_BLOCKS = 30_000
 _MOST_BYTES_OF_NAMES = 1_000_000
 _MOST_ROWS = 200
 _LONGEST_TEXT = 300
+# The parts of the text that the page shows under its verdict.
+_TIMED_SECTIONS = ("Step time:", "Serving with", "Load:")
 
 
 def render(serialized: bytes) -> str:
@@ -39,6 +41,7 @@ def render(serialized: bytes) -> str:
         parts=parts,
         verdict=text.partition("\n")[0].removeprefix("dryrun: "),
         text=text,
+        timed_sections=[each for each in text.split("\n\n") if each.startswith(_TIMED_SECTIONS)],
         passed=_core.exit_status(serialized) == 0,
         charts=_chart_data(report, rank, parts) if rank and rank.history.samples else None,
         layouts=layouts.rows(report) if report.layouts else None,

@@ -71,24 +71,30 @@ def graph_task_group_begin(stream: Any) -> None:
     # A replay would compute with the arguments from before any update.
     if capture := native.module.current_capture():
         capture.give_up_values()
+        capture.set_timed(False)
 
 
 def graph_task_group_end(stream: Any) -> TaskGroup:
     _end("group", stream)
+    if capture := native.module.current_capture():
+        capture.set_timed(True)
     return TaskGroup()
 
 
 def graph_task_update_begin(stream: Any, handle: TaskGroup) -> None:
     if not isinstance(handle, TaskGroup):
         raise TypeError(f"handle must come from graph_task_group_end, and is a {type(handle)}")
-    unsimulated.note_no_effect(
-        "graph_task_update_begin", "the operators up to its end count as ordinary launches"
-    )
     _begin("update", stream)
+    # An update may follow the replay that waits for it. So a group takes its time here, with its
+    # new arguments, on the stream that replays.
+    settings = options.settings()
+    settings["stream before update"] = streams.current_stream()
+    streams.set_stream(settings.get(graphs.REPLAYING_STREAM, streams.default_stream()))
 
 
 def graph_task_update_end(stream: Any) -> None:
     _end("update", stream)
+    streams.set_stream(options.settings().pop("stream before update"))
 
 
 def super_kernel_scope_begin(scope_name: str | None = None) -> None:

@@ -3,6 +3,7 @@
 from dryrun.pytorch import unsimulated
 
 __getattr__ = unsimulated.other_names("acl.rt")
+memcpy = unsimulated.refused("acl.rt.memcpy", "a virtual card has no memory at its addresses")
 
 
 def get_mem_info(_kind: int) -> tuple[int, int, int]:

@@ -1,0 +1,1 @@
+"""vLLM with vllm-ascend."""

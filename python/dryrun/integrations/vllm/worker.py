@@ -1,0 +1,147 @@
+"""vLLM's workers: which of them run, what they load, and how long each step takes on the card."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dryrun import runs, steps
+from dryrun.patching import ACCURACY, SAFETY, Hook, Wrap, Wrapper
+from dryrun.pytorch import native
+from dryrun.pytorch.api import devices
+
+# An attribute of a step's output, which travels with it to the engine.
+STEP_SECONDS = "dryrun_step_seconds"
+_WORKER = "vllm_ascend.worker.worker:NPUWorker"
+_LOADER = "vllm.model_executor.model_loader.default_loader:DefaultModelLoader"
+
+# On its card's clock, when each worker's latest step or its warm-up ended.
+_step_ends: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
+
+
+def _set_variables(run: runs.Run, _vllm: Any) -> None:
+    # A real run would load the graphs, and the statistics would tell of cards that do not exist.
+    run.set_variable("VLLM_DISABLE_COMPILE_CACHE", "1")
+    run.set_variable("VLLM_NO_USAGE_STATS", "1")
+
+
+def _one_stands_for_all(config: Any) -> bool:
+    parallel = config.parallel_config
+    is_only_split = parallel.world_size_across_dp == parallel.tensor_parallel_size > 1
+    return bool(is_only_split and parallel.distributed_executor_backend in ("mp", "ray"))
+
+
+def _choose_executor(original: Wrapper, vllm_config: Any) -> Any:
+    """Tensor-parallel ranks all do the same, so the first runs alone, in the engine's process."""
+    if not _one_stands_for_all(vllm_config):
+        return original(vllm_config)
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    return UniProcExecutor
+
+
+def _start_worker(original: Wrapper, worker: Any) -> None:
+    runs.current().cluster.stands_for_all = _one_stands_for_all(worker.vllm_config)
+    steps.count_only_marked()
+    original(worker)
+
+
+def _make_queue(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    """It would wait for its readers. With none, vLLM broadcasts through the group."""
+    return None if runs.current().cluster.stands_for_all else original(*args, **kwargs)
+
+
+def _skip_weights(_original: Wrapper, /, *_: Any, **__: Any) -> None:
+    runs.current().note(
+        "weights_not_read",
+        "vLLM's weights were neither downloaded nor read, so a checkpoint that is missing or does "
+        "not match its config goes unseen.",
+    )
+
+
+def _skip_binding(_original: Wrapper, /, *_: Any, **__: Any) -> None:
+    """It pins processes, moves their pages and reroutes the host's interrupts."""
+    runs.current().record_diversion("CPU binding", "vllm-ascend")
+
+
+def _tag_cache(original: Wrapper, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(worker, *args, **kwargs)
+    for tensor in torch.utils._pytree.tree_leaves(list(worker.model_runner.kv_caches)):
+        if isinstance(tensor, torch.Tensor):
+            native.module.tag(tensor, native.module.Category.KV_CACHE)
+    return result
+
+
+def _clock() -> float:
+    return runs.current().simulator.busy_until(devices.current_device())
+
+
+def _warm_up(original: Wrapper, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(worker, *args, **kwargs)
+    devices.synchronize()
+    _step_ends[worker] = _clock()
+    runs.current().on_serving(False)
+    return result
+
+
+def _timed(original: Wrapper, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A step is one or two calls, and the last has an output or the promise of one."""
+    output = original(worker, *args, **kwargs)
+    if output is None or worker not in _step_ends:
+        return output
+    began, _step_ends[worker] = _step_ends[worker], _clock()
+    seconds = _step_ends[worker] - began
+    if hasattr(output, "get_output"):
+        output.get_output = _stamping(weakref.WeakMethod(output.get_output), seconds)
+    else:
+        setattr(output, STEP_SECONDS, seconds)
+    if seconds:
+        steps.mark_step()
+    return output
+
+
+def _stamping(get_output: Callable[[], Any], seconds: float) -> Callable[[], Any]:
+    """The method is held weakly, because a cycle would keep the step's tensors."""
+
+    def get() -> Any:
+        output = get_output()()
+        setattr(output, STEP_SECONDS, seconds)
+        return output
+
+    return get
+
+
+def _memory(worker: Any) -> dict[str, int]:
+    """As the worker measured them, by their names in the report."""
+    figures = {
+        "weight_bytes": worker.model_runner.model_memory_usage,
+        "peak_activation_bytes": getattr(worker, "peak_activation_memory", 0),
+        "outside_pytorch_bytes": getattr(worker, "non_torch_memory", 0),
+        "graph_bytes": worker.npugraph_memory_bytes,
+    }
+    return {name: max(int(size), 0) for name, size in figures.items()}
+
+
+def _add_memory_query(run: runs.Run, worker_class: Any) -> None:
+    worker_class.dryrun_memory = _memory
+    run.cleanup.callback(delattr, worker_class, "dryrun_memory")
+
+
+_QUEUE = "vllm.distributed.device_communicators.shm_broadcast:MessageQueue"
+_ON_NPU: dict[str, Any] = {"when": runs.on_npu}
+
+PATCHES = [
+    Hook(SAFETY, "vllm", _set_variables),
+    Wrap(ACCURACY, "vllm.v1.executor.abstract:Executor.get_class", _choose_executor, **_ON_NPU),
+    Wrap(ACCURACY, f"{_QUEUE}.create_from_process_group", _make_queue, **_ON_NPU),
+    Wrap(ACCURACY, f"{_LOADER}.load_weights", _skip_weights, **_ON_NPU),
+    Wrap(ACCURACY, f"{_LOADER}.download_model", _skip_weights, **_ON_NPU),
+    Wrap(SAFETY, "vllm_ascend.cpu_binding:bind_cpus", _skip_binding),
+    Hook(ACCURACY, _WORKER, _add_memory_query),
+    Wrap(ACCURACY, f"{_WORKER}.init_device", _start_worker),
+    Wrap(ACCURACY, f"{_WORKER}.initialize_from_config", _tag_cache),
+    Wrap(ACCURACY, f"{_WORKER}.compile_or_warm_up_model", _warm_up),
+    Wrap(ACCURACY, f"{_WORKER}.execute_model", _timed),
+    Wrap(ACCURACY, f"{_WORKER}.sample_tokens", _timed),
+]
