@@ -7,7 +7,7 @@ BAZEL_FILES = $(shell git ls-files '*.bazel' '*.bzl' WORKSPACE)
 # Bazel 6 has these built in, and would have to download them to load them.
 BAZEL_6_RULES := -native-cc-binary,-native-cc-library,-native-cc-test,-native-sh-test
 
-.PHONY: demo test compat frameworks trackers test-oldest test-arm64 sanitize fuzz lint format wheel setup system tools
+.PHONY: demo test compat frameworks serving trackers test-oldest test-arm64 sanitize fuzz lint format wheel setup system tools
 
 demo: system
 	scripts/setup.sh python examples demo
@@ -29,6 +29,13 @@ frameworks: system
 	scripts/wheel.sh 3.11
 	scripts/setup.sh frameworks
 	$(BIN)/python benchmarks/frameworks/run.py $(CASES)
+
+# The real vLLM, in each supported release. It takes the tests, and then the benchmarks.
+serving: system
+	scripts/wheel.sh 3.11
+	scripts/setup.sh serving
+	for folder in build/serving/*; do $$folder/bin/pytest tests/python/serving || exit; done
+	build/serving/vllm-ascend-0.23.0/bin/python benchmarks/serving/run.py
 
 test-oldest: system
 	scripts/setup.sh uv

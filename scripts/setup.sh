@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what a fresh Debian machine lacks. Each part does nothing when it is already there.
 # Usage: scripts/setup.sh (system | linters | bazel | browser | arm64 | uv | mindspore | frameworks
-#                          | trackers | python EXTRA [GROUP...] | conda FOLDER PACKAGE...)
+#                          | serving | trackers | python EXTRA [GROUP...] | conda FOLDER PACKAGE...)
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -103,6 +103,21 @@ RC
       [[ -d $folder ]] || .venv/bin/uv venv -q --python build/manylinux/python3.11/bin/python "$folder"
       .venv/bin/uv pip install -q --python "$folder" -r "$pins" --reinstall-package npu-dryrun \
         --compile-bytecode dist/npu_dryrun-*-cp311-*.whl
+    done
+    ;;
+  serving)
+    # As docs/serving.md says.
+    for pins in benchmarks/serving/vllm-ascend-*.txt; do
+      name=$(basename "$pins" .txt)
+      release=${name#vllm-ascend-} folder=build/serving/$name
+      add=(.venv/bin/uv pip install -q --compile-bytecode --python "$folder")
+      if [[ ! -f $folder/.complete ]]; then
+        .venv/bin/uv venv -q --clear --python build/manylinux/python3.11/bin/python "$folder"
+        "${add[@]}" "vllm==${release%rc*}" -r "$pins" --overrides "$pins" pytest
+        "${add[@]}" --no-deps "vllm-ascend==$release"
+        touch "$folder/.complete"
+      fi
+      "${add[@]}" --reinstall-package npu-dryrun dist/npu_dryrun-*-cp311-*.whl
     done
     ;;
   trackers)

@@ -86,6 +86,7 @@ void EstimateDuration(RecordedCall& call, Kernel& kernel) {
     return std::max(0.0, AsNumber(call.Evaluate(text)));
   };
   kernel.bytes_moved = amount(call.record.bytes_moved());
+  if (call.Applies("is_paged")) kernel.tensor_bytes = static_cast<Bytes>(kernel.bytes_moved);
   kernel.duration = VectorSeconds(call, kernel.bytes_moved);
   if (call.record.cost() != OperatorRecord::MEMORY && !call.operation.inputs.empty()) {
     kernel.multiply_adds = amount(call.record.multiply_adds());

@@ -76,7 +76,8 @@ std::string Verdict(const Report& report) {
     return StrFormat("%s on %s (level 0: memory is left out)", word, where);
   }
   const RankReport& worst = WorstRank(report);
-  if (worst.has_out_of_memory() || worst.headroom_bytes() < report.margin_bytes()) {
+  if (worst.has_out_of_memory() || worst.headroom_bytes() < report.margin_bytes() ||
+      report.outcome() == Report::DIED_OF_OUT_OF_MEMORY) {
     word = "DOES NOT FIT";
   } else if (!worst.fits()) {
     word = "OVER BUDGET";
@@ -345,7 +346,12 @@ std::string RenderText(const Report& report) {
   for (const std::string& violation : report.violations()) {
     StrAppend(&text, "Limit exceeded: ", violation, "\n");
   }
-  if (EndedEarly(report)) StrAppend(&text, "The program ended early: ", report.error(), "\n");
+  // A program may find by itself that the card has no room.
+  const bool gave_up = report.outcome() == Report::DIED_OF_OUT_OF_MEMORY &&
+                       std::ranges::none_of(report.ranks(), &RankReport::has_out_of_memory);
+  if (EndedEarly(report) || gave_up) {
+    StrAppend(&text, "The program ended early: ", report.error(), "\n");
+  }
   if (!report.stack().empty() && !report.nothing_ran()) {
     StrAppend(&text, "Software stack: ", report.stack(), "\n");
   }

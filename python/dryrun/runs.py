@@ -111,7 +111,7 @@ class Run:
         self.abort: Callable[[str], None] = _raise_aborted
         # Called just before --steps ends the program.
         self.on_step_limit: Callable[[], None] = lambda: None
-        # Called once the process is a started engine or, with True, a server that listens.
+        # Called now and then by a started engine or, with True, by a server that listens.
         self.on_serving: Callable[[bool], None] = lambda _listens: None
         # Called when an engine has served --load.
         self.on_load_served: Callable[[], None] = lambda: None

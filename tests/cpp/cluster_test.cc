@@ -63,7 +63,8 @@ TEST_F(CommunicatorTest, ABadSettingIsNamed) {
               HasSubstr("HCCL_BUFFSIZE must be a whole number"));
 }
 
-// Two cards of a real A2 node gathered 220.2 MB each in 11.3 ms. The share was fitted to such calls.
+// Two cards of a real A2 node gathered 220.2 MB each in 11.3 ms. The share was fitted to such
+// calls.
 TEST_F(CommunicatorTest, TwoCardsHaveOneLink) {
   ASSERT_TRUE(Group({0, 1}).Issue({Collective::kAllGather, 440'466'432}, {}).ok());
   EXPECT_NEAR(rank().groups(0).collectives(0).estimated_seconds(), 11.3e-3, 0.4e-3);

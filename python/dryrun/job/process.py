@@ -174,8 +174,13 @@ class _Process:
         self._settings.step_limit_mark.touch()
 
     def _begin_serving(self, awaits_stop: bool) -> None:
-        self._record.serves = True
-        self._record.awaits_stop |= awaits_stop
+        """It may be killed, as an engine that is slow to stop is. So it reports now and then."""
+        record, run = self._record, self._run
+        record.serves = True
+        record.awaits_stop |= awaits_stop
+        with contextlib.suppress(OSError):
+            record.file("draft").write_bytes(run.own_report(*run.ending(KeyboardInterrupt())))
+            record.file("draft").replace(record.file("last"))
         self._save()
 
     def _end_job(self) -> None:

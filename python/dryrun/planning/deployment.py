@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,7 +97,7 @@ class Deployment:
         buffer = self._run.profile.interconnect.group_buffer
         return int(buffer.mebibytes * buffer.copies * 2**20) if self.cards > 1 else 0
 
-    def _kernel(self, name: str, outputs: list[Any], **arguments: Any) -> float:
+    def _kernel(self, name: str, outputs: list[Any], /, **arguments: Any) -> float:
         return float(self._run.simulator.prepare(name, arguments, outputs)["seconds"])
 
     def _product(self, tokens: int, rows: int, columns: int, dtype: str = "bfloat16") -> float:
@@ -142,8 +141,10 @@ class Deployment:
         return seconds + sum(self._pass_over(elements // 2 + 1) for elements in moved)
 
     def _time_attention(self, queries: Sequence[int], keys: Sequence[int]) -> float:
-        ends, blocks = list(itertools.accumulate(queries)), sum(keys) // BLOCK_TOKENS + 1
-        query = _tensor(ends[-1], self._heads, self._model.head_size)
+        """As one request with all the arithmetic, and one that reads the rest of the keys."""
+        tokens, blocks = sum(queries), sum(keys) // BLOCK_TOKENS + 1
+        seen = sum(new * (old - new / 2) for new, old in zip(queries, keys, strict=True)) / tokens
+        query = _tensor(tokens, self._heads, self._model.head_size)
         cache = _tensor(blocks, BLOCK_TOKENS, self._key_width)
         return self._kernel(
             "npu_fused_infer_attention_score",
@@ -151,13 +152,12 @@ class Deployment:
             query=query,
             key=cache,
             value=cache,
-            block_table=_tensor(len(keys), blocks, dtype="int32"),
+            block_table=_tensor(2, blocks, dtype="int32"),
             block_size=BLOCK_TOKENS,
-            actual_seq_lengths=ends,
-            actual_seq_lengths_kv=keys,
+            actual_seq_lengths=[tokens, tokens],
+            actual_seq_lengths_kv=[seen, sum(keys) - seen],
             num_heads=self._heads,
             input_layout="TND",
-            sparse_mode=3,
         )
 
     def _time_head(self, sequences: int) -> float:

@@ -93,3 +93,15 @@ def test_a_task_group_takes_the_time_of_its_update(card):
             torch.npu.graph_task_update_end(aside)
 
     assert milliseconds(replay_on_half) == pytest.approx(milliseconds(x[: 2**27].neg_), rel=0.02)
+
+
+def test_attention_over_packed_prompts_takes_the_time_of_each(card):
+    def attend(ends):
+        x = torch.empty(ends[-1], 32, 128, dtype=torch.bfloat16, device="npu")
+        lengths = {"actual_seq_lengths": ends, "actual_seq_lengths_kv": ends}
+        score = torch.ops.npu.npu_fused_infer_attention_score
+        return milliseconds(
+            lambda: score(x, x, x, num_heads=32, input_layout="TND", sparse_mode=3, **lengths)
+        )
+
+    assert attend([8192, 16384]) == pytest.approx(2 * attend([8192]), rel=0.03)

@@ -3,12 +3,12 @@
 import functools
 import os
 import random
+import sys
 import time
 from typing import Any
 
 from dryrun import messages, runs
 from dryrun.errors import SetupError
-from dryrun.integrations.vllm.worker import STEP_SECONDS
 from dryrun.patching import ACCURACY, Wrap, Wrapper
 from dryrun.patching.patch import release_of
 from dryrun.serving import figures, load
@@ -18,6 +18,7 @@ _FILLER = " This is filler from a dry run."
 # The length of an answer to a request that sets none.
 _USUAL_ANSWER = 64
 _SECONDS_BETWEEN_SAVES = 1.0
+_NO_ROOM = ("No available memory for the cache blocks", "larger than the available KV cache")
 
 
 class _Follower:
@@ -26,6 +27,8 @@ class _Follower:
         self._config = engine.vllm_config
         self._meter = Meter()
         self._name = f"{time.monotonic_ns():020}-{os.getpid()}"
+        # By the id of each step in flight, the requests that get a token from it.
+        self._sampled: dict[int, set[str]] = {}
         self._saved_at = 0.0
         self._from_clients = True
         self._filler = _filler_tokens(self._config.model_config)
@@ -74,18 +77,19 @@ class _Follower:
     def _schedule(self, original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
         step = original(*args, **kwargs)
         requests = self._scheduler.requests
-        step.dryrun_sampled = {
+        self._sampled[id(step)] = {
             name for name in step.num_scheduled_tokens if not requests[name].is_prefill_chunk
         }
         self._meter.preemptions += len(step.preempted_req_ids or ())
         return step
 
     def _update_from_output(self, original: Wrapper, step: Any, output: Any) -> Any:
-        self._meter.now += vars(output).pop(STEP_SECONDS, 0)
+        sampled = self._sampled.pop(id(step))
+        if step.num_scheduled_tokens:
+            self._meter.now += max(self._engine.collective_rpc("dryrun_step_seconds"))
         if step.num_scheduled_tokens and not self._engine.is_pooling_model:
             output.sampled_token_ids = [
-                self._next_token(name) if name in step.dryrun_sampled else []
-                for name in output.req_ids
+                self._next_token(name) if name in sampled else [] for name in output.req_ids
             ]
         answers = original(step, output)
         parts = [part for answer in answers.values() for part in answer.outputs]
@@ -111,6 +115,7 @@ class _Follower:
     def _save(self) -> None:
         self._meter.describe(self._serving, self._from_clients)
         figures.save(self._serving, runs.outermost().scratch, self._name)
+        runs.current().on_serving(False)
         self._saved_at = time.monotonic()
 
 
@@ -182,7 +187,6 @@ def _start_engine(original: Wrapper, engine: Any, /, *args: Any, **kwargs: Any) 
     run = runs.current()
     _note_limits(run, engine.vllm_config)
     follower = _Follower(engine)
-    run.on_serving(False)
     if run.options.load is None:
         return
     try:
@@ -194,6 +198,14 @@ def _start_engine(original: Wrapper, engine: Any, /, *args: Any, **kwargs: Any) 
     run.on_load_served()
 
 
+def _announce_death(original: Wrapper, engine: Any) -> None:
+    """The engine's parent may kill it before its error has got to the top."""
+    run = runs.current()
+    run.fail(sys.exc_info()[1] or RuntimeError("the engine died"))
+    run.on_serving(False)
+    original(engine)
+
+
 def _listen(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     runs.current().on_serving(True)
     return original(*args, **kwargs)
@@ -203,12 +215,18 @@ def _keep_quiet(_original: Wrapper, /, *_: Any, **__: Any) -> None:
     """Its tokens a second would be the host's."""
 
 
+def _lacks_room_for_cache(error: BaseException) -> bool:
+    return isinstance(error, ValueError) and any(words in str(error) for words in _NO_ROOM)
+
+
 def start(run: runs.Run) -> None:
+    run.out_of_memory_tests.append(_lacks_room_for_cache)
     run.amend_report.append(lambda report: figures.add_to(report, run.scratch))
 
 
 PATCHES = [
     Wrap(ACCURACY, "vllm.v1.engine.core:EngineCore.__init__", _start_engine, when=runs.on_npu),
+    Wrap(ACCURACY, "vllm.v1.engine.core:EngineCoreProc._send_engine_dead", _announce_death),
     Wrap(ACCURACY, "vllm.v1.metrics.loggers:LoggingStatLogger.log", _keep_quiet),
     Wrap(ACCURACY, "vllm.entrypoints.launcher:serve_http", _listen, releases="<0.30"),
     Wrap(ACCURACY, "vllm.entrypoints.launchers.launcher:serve_http", _listen, releases=">=0.30"),

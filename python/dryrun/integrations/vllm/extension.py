@@ -15,9 +15,10 @@ import torch
 
 from dryrun import runs
 from dryrun.patching import ACCURACY, Hook, Wrap, Wrapper, apply
-from dryrun.pytorch import unsimulated
+from dryrun.pytorch import launches, unsimulated
 
 _NAMESPACE = "_C_ascend"
+_CUDA_ALLOCATOR = "vllm.cumem_allocator"
 # By module, the functions that are imported from it whether or not they are used.
 _ABSENT = {
     "vllm_ascend.vllm_ascend_C": "",
@@ -26,7 +27,8 @@ _ABSENT = {
     "memfabric_hybrid": "offload",
     "fla_npu": "",
     "fla_npu.ops": "",
-    "fla_npu.ops.ascendc": "causal_conv1d_fn causal_conv1d_update chunk_kda_fwd recurrent_kda",
+    "fla_npu.ops.ascendc": """causal_conv1d_fn causal_conv1d_update chunk_kda_fwd recurrent_kda
+        recurrent_gated_delta_rule""",
 }
 _npu = torch.ops.npu
 
@@ -53,6 +55,10 @@ def _gate_and_quantise(clamp_limit: float, **named: Any) -> Any:
 
 def _fill_cache(scatter_mode: str, **named: Any) -> None:
     _npu.npu_scatter_pa_kv_cache(**named)
+
+
+def _skip_printing(**_: Any) -> None:
+    unsimulated.note_no_effect("vllm-ascend's device_print", "nothing is printed")
 
 
 _GATED = (
@@ -84,6 +90,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
     "Tensor(b!) value_cache, Tensor slot_mapping, *, str cache_mode='Norm', "
     "str scatter_mode='None') -> ()": _fill_cache,
+    "device_print(str msg) -> ()": _skip_printing,
+    "device_print_tensor(Tensor tensor) -> ()": _skip_printing,
     "get_physical_device_id(int user_device_id) -> int": lambda user_device_id: user_device_id,
 }
 
@@ -100,7 +108,7 @@ def _define_operators() -> Any:
     library = torch.library.Library(_NAMESPACE, "FRAGMENT")
     for schema, function in _OPERATORS.items():
         name = library.define(schema)
-        library.impl(name, _by_name(function, schema), "CompositeImplicitAutograd")
+        library.impl(name, _by_name(function, schema), "CompositeExplicitAutograd")
     return library
 
 
@@ -145,7 +153,8 @@ def _add_ascend_language(run: runs.Run, language: ModuleType) -> None:
     """vllm-ascend looks these up as it loads. Only kernels call them, and none is compiled."""
     for name in ("insert_slice", "extract_slice", "get_element"):
         if not hasattr(language, name):
-            setattr(language, name, unsimulated.refused(name, "it works only inside a kernel"))
+            refuse = unsimulated.refused(name, "it works only inside a kernel")
+            setattr(language, name, language.core.builtin(refuse))
             run.cleanup.callback(delattr, language, name)
 
 
@@ -154,7 +163,16 @@ def _on_import(run: runs.Run, package: ModuleType) -> None:
     apply(run, [Hook(ACCURACY, "triton.language", _add_ascend_language)])
 
 
+def _hide_cuda_allocator(run: runs.Run, _vllm: ModuleType) -> None:
+    """The vLLM on an Ascend host is built without it, and PyPI's would ask for a CUDA driver."""
+    sys.modules[_CUDA_ALLOCATOR] = None  # type: ignore[assignment]
+    run.cleanup.callback(sys.modules.pop, _CUDA_ALLOCATOR, None)
+
+
 PATCHES = [
+    launches.run_own_kernels("vllm"),
+    launches.run_own_kernels("vllm_ir"),
+    Hook(ACCURACY, "vllm", _hide_cuda_allocator, when=runs.on_npu),
     Hook(ACCURACY, "vllm_ascend", _on_import, when=runs.on_npu),
     Hook(ACCURACY, "vllm_ascend._build_info", _build_for_the_card, when=runs.on_npu),
 ]

@@ -1,23 +1,21 @@
 """vLLM's workers: which of them run, what they load, and how long each step takes on the card."""
 
+import os
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from dryrun import runs, steps
-from dryrun.patching import ACCURACY, SAFETY, Hook, Wrap, Wrapper
+from dryrun.patching import ACCURACY, SAFETY, Add, Hook, Wrap, Wrapper
 from dryrun.pytorch import native
 from dryrun.pytorch.api import devices
 
-# An attribute of a step's output, which travels with it to the engine.
-STEP_SECONDS = "dryrun_step_seconds"
 _WORKER = "vllm_ascend.worker.worker:NPUWorker"
 _LOADER = "vllm.model_executor.model_loader.default_loader:DefaultModelLoader"
 
-# On its card's clock, when each worker's latest step or its warm-up ended.
-_step_ends: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
+# On its card's clock: when a worker's last step that the engine knows of ended, and each since.
+_step_ends: "weakref.WeakKeyDictionary[Any, list[float]]" = weakref.WeakKeyDictionary()
 
 
 def _set_variables(run: runs.Run, _vllm: Any) -> None:
@@ -42,7 +40,11 @@ def _choose_executor(original: Wrapper, vllm_config: Any) -> Any:
 
 
 def _start_worker(original: Wrapper, worker: Any) -> None:
-    runs.current().cluster.stands_for_all = _one_stands_for_all(worker.vllm_config)
+    run = runs.current()
+    run.cluster.stands_for_all = _one_stands_for_all(worker.vllm_config)
+    # vllm-ascend sets these for its workers after their parent has asked about its first card.
+    if worker.local_rank == 0 and (settings := os.environ.get("PYTORCH_NPU_ALLOC_CONF")):
+        run.simulator.configure_allocator(0, settings)
     steps.count_only_marked()
     original(worker)
 
@@ -80,36 +82,31 @@ def _clock() -> float:
 def _warm_up(original: Wrapper, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(worker, *args, **kwargs)
     devices.synchronize()
-    _step_ends[worker] = _clock()
+    _step_ends[worker] = [_clock()]
     runs.current().on_serving(False)
     return result
 
 
-def _timed(original: Wrapper, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A step is one or two calls, and the last has an output or the promise of one."""
-    output = original(worker, *args, **kwargs)
-    if output is None or worker not in _step_ends:
-        return output
-    began, _step_ends[worker] = _step_ends[worker], _clock()
-    seconds = _step_ends[worker] - began
-    if hasattr(output, "get_output"):
-        output.get_output = _stamping(weakref.WeakMethod(output.get_output), seconds)
-    else:
-        setattr(output, STEP_SECONDS, seconds)
-    if seconds:
+def _execute(original: Wrapper, worker: Any, scheduler_output: Any) -> Any:
+    is_step = scheduler_output.total_num_scheduled_tokens > 0 and worker in _step_ends
+    output = original(worker, scheduler_output)
+    if is_step:
+        _step_ends[worker].append(_clock())
         steps.mark_step()
     return output
 
 
-def _stamping(get_output: Callable[[], Any], seconds: float) -> Callable[[], Any]:
-    """The method is held weakly, because a cycle would keep the step's tensors."""
+def _sample(original: Wrapper, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
+    output = original(worker, *args, **kwargs)
+    if worker in _step_ends:
+        _step_ends[worker][-1] = _clock()
+    return output
 
-    def get() -> Any:
-        output = get_output()()
-        setattr(output, STEP_SECONDS, seconds)
-        return output
 
-    return get
+def _take_step_seconds(worker: Any) -> float:
+    ends = _step_ends[worker]
+    began = ends.pop(0)
+    return ends[0] - began
 
 
 def _memory(worker: Any) -> dict[str, int]:
@@ -123,11 +120,6 @@ def _memory(worker: Any) -> dict[str, int]:
     return {name: max(int(size), 0) for name, size in figures.items()}
 
 
-def _add_memory_query(run: runs.Run, worker_class: Any) -> None:
-    worker_class.dryrun_memory = _memory
-    run.cleanup.callback(delattr, worker_class, "dryrun_memory")
-
-
 _QUEUE = "vllm.distributed.device_communicators.shm_broadcast:MessageQueue"
 _ON_NPU: dict[str, Any] = {"when": runs.on_npu}
 
@@ -138,10 +130,12 @@ PATCHES = [
     Wrap(ACCURACY, f"{_LOADER}.load_weights", _skip_weights, **_ON_NPU),
     Wrap(ACCURACY, f"{_LOADER}.download_model", _skip_weights, **_ON_NPU),
     Wrap(SAFETY, "vllm_ascend.cpu_binding:bind_cpus", _skip_binding),
-    Hook(ACCURACY, _WORKER, _add_memory_query),
+    # The engine calls these two.
+    Add(ACCURACY, f"{_WORKER}.dryrun_memory", _memory),
+    Add(ACCURACY, f"{_WORKER}.dryrun_step_seconds", _take_step_seconds),
     Wrap(ACCURACY, f"{_WORKER}.init_device", _start_worker),
     Wrap(ACCURACY, f"{_WORKER}.initialize_from_config", _tag_cache),
     Wrap(ACCURACY, f"{_WORKER}.compile_or_warm_up_model", _warm_up),
-    Wrap(ACCURACY, f"{_WORKER}.execute_model", _timed),
-    Wrap(ACCURACY, f"{_WORKER}.sample_tokens", _timed),
+    Wrap(ACCURACY, f"{_WORKER}.execute_model", _execute),
+    Wrap(ACCURACY, f"{_WORKER}.sample_tokens", _sample),
 ]

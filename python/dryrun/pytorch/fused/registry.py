@@ -117,7 +117,7 @@ def _define(schema: str) -> None:
     namespace, _, name = schema.partition("(")[0].rpartition("::")
     namespace = namespace or "npu"
     library, overload = _libraries[namespace], _Overload(namespace, name)
-    library.define(schema)
+    library.define(schema.removeprefix(f"{namespace}::"))
     if parts := _COMPOSED.get(name):
         library.impl(name, functools.partial(overload.call, parts), "CompositeImplicitAutograd")
         return
