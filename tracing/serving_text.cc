@@ -41,8 +41,10 @@ std::string RenderServing(const Serving& serving) {
     absl::StrAppendFormat(&text, "  %12s  %s\n", FormatBytes(bytes), name);
   };
   add(serving.weight_bytes(), "weights");
-  add(serving.peak_activation_bytes(), "peak activations");
-  add(serving.outside_pytorch_bytes(), "outside PyTorch");
+  if (serving.peak_activation_bytes() > 0) {
+    add(serving.peak_activation_bytes(), "peak activations");
+    add(serving.outside_pytorch_bytes(), "outside PyTorch");
+  }
   add(serving.graph_bytes(), "graphs");
   add(serving.kv_cache_bytes(),
       absl::StrFormat("KV cache: %d tokens, or %.2f requests of %d", serving.kv_cache_tokens(),

@@ -1,4 +1,4 @@
-"""Waits for a server on this machine, and asks it three things with OpenAI's own client.
+"""Waits for a server on this machine, and asks it a few things with OpenAI's own client.
 
 Usage: client.py PORT SERVER_PROCESS
 """
@@ -21,7 +21,7 @@ def connect(port: str, server: psutil.Process) -> tuple[openai.OpenAI, str]:
 
 
 def ask(client: openai.OpenAI, model: str) -> None:
-    answer = client.completions.create(model=model, prompt="Hello", max_tokens=20)
+    answer = client.completions.create(model=model, prompt="Hello", max_tokens=20, logprobs=2)
     assert answer.usage.completion_tokens == 20 and answer.choices[0].finish_reason == "length"
     chat = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
     assert client.chat.completions.create(**chat).choices[0].finish_reason == "stop"

@@ -81,7 +81,7 @@ def offer(folder: Path, cards: int, load: str, real: float | None) -> str:
     began = time.monotonic()
     job = start(folder, f"--load {load}", f"--port 0 --tensor-parallel-size {cards}")
     engine, seconds = finish(job, folder)["load"], time.monotonic() - began
-    plan = planned(folder, cards, f"concurrency=100000,{load}")["load"]
+    plan = planned(folder, cards, load)["load"]
     parts = [
         f"{name} {1e3 * engine[name]['p50']:.1f} ms (plan {1e3 * plan[name]['p50']:.1f})"
         for name in ("first_token", "each_later_token")

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import click
@@ -50,6 +51,8 @@ def plan(
     run = session.Run(options)
     if run.profile.device_type != "npu":
         raise SetupError(f"--mode serve follows vllm-ascend, and {run.profile.name} is no NPU")
+    if engine.batched_tokens < engine.sequences:
+        raise SetupError(f"vLLM needs --batched-tokens of at least --batch, {engine.sequences}")
     wanted = _load_for(options.load, engine)
     counts = [
         count
@@ -57,9 +60,12 @@ def plan(
         if sizes.heads % count == (cards or _MOST_CARDS) % count == 0
         and not (sizes.key_heads % count and count % sizes.key_heads)
     ]
-    tried = [_try(Deployment(engine, count, run), wanted, targets) for count in counts]
     # On a given number of cards, as many copies run as there is room for.
-    tried.sort(key=lambda each: (bool(each.shortfall), -_per_card(each) if cards else 0))
+    tried = [
+        _try(Deployment(engine, count, run), _share(wanted, (cards or count) // count), targets)
+        for count in counts
+    ]
+    tried.sort(key=lambda each: (bool(each.shortfall), _cost(each, wanted) if cards else 0))
     click.echo(
         f"{sizes.parameters / 1e9:.2f} billion parameters in "
         f"{'W8A8' if engine.is_quantised else '16 bits'} on {run.profile.name}: requests of "
@@ -67,6 +73,8 @@ def plan(
     )
     if sizes.states_quantisation and not engine.is_quantised:
         click.echo("Warning: the config's quantisation is left out. For W8A8, add --dtype w8a8.\n")
+    if engine.max_length > sizes.longest:
+        click.echo(f"Warning: past {sizes.longest} tokens, vLLM needs a config with scaled RoPE.\n")
     click.echo(_render(tried, engine, cards))
     report = _report(run, tried)
     outputs.write_files(report.SerializeToString())
@@ -79,20 +87,33 @@ def _load_for(text: str | None, engine: Engine) -> load.Load:
         return load.Load(input=engine.max_length // 2, output=engine.max_length // 2)
     if wanted.input + wanted.output > engine.max_length:
         raise SetupError(f"--load has longer requests than the {engine.max_length} of --length")
+    if "requests" in (text or "").lower() and not (wanted.rate or wanted.concurrency):
+        wanted = dataclasses.replace(wanted, concurrency=wanted.requests)
     if wanted.requests * wanted.output > _MOST_OUTPUT_TOKENS:
         raise SetupError(f"plan takes a load of at most {_MOST_OUTPUT_TOKENS:,} output tokens")
     return wanted
 
 
-def _per_card(serving: Any) -> float:
-    return float(serving.load.output_tokens_per_second / serving.cards)
+def _share(wanted: load.Load, copies: int) -> load.Load:
+    return dataclasses.replace(
+        wanted,
+        requests=math.ceil(wanted.requests / copies),
+        rate=wanted.rate and wanted.rate / copies,
+        concurrency=wanted.concurrency and math.ceil(wanted.concurrency / copies),
+    )
+
+
+def _cost(serving: Any, wanted: load.Load) -> float:
+    """The shortest wait is best for a given load, and otherwise the most tokens for each card."""
+    if wanted.rate or wanted.concurrency:
+        return float(serving.load.whole_request.mean)
+    return float(-serving.load.output_tokens_per_second / serving.cards)
 
 
 def _try(deployment: Deployment, wanted: load.Load, targets: Targets) -> Any:
-    if deployment.describe().full_length_requests < 1:
-        serving = deployment.describe()
-        serving.shortfall = "no room for one request"
-        return serving
+    idle = deployment.describe()
+    if idle.shortfall:
+        return idle
 
     def serve(offered: load.Load) -> Any:
         serving = deployment.describe()
@@ -105,10 +126,14 @@ def _try(deployment: Deployment, wanted: load.Load, targets: Targets) -> Any:
     def at_once(count: int) -> Any:
         return serve(dataclasses.replace(wanted, concurrency=count, requests=_ROUNDS * count))
 
+    held = idle.kv_cache_tokens // (wanted.input + wanted.output)
+    most = min(held, deployment.engine.sequences, wanted.concurrency or held)
     if wanted.rate or wanted.concurrency:
-        return serve(wanted)
-    held = deployment.describe().kv_cache_tokens // (wanted.input + wanted.output)
-    most = min(held, deployment.engine.sequences)
+        serving = serve(wanted)
+        # A short load ends before its queue has grown long.
+        if wanted.rate and wanted.rate > at_once(most).load.requests_per_second:
+            serving.shortfall = "cannot keep up"
+        return serving
     if at_once(most).shortfall:
         most = bisect.bisect(range(1, most), False, key=lambda n: bool(at_once(n).shortfall))
     return at_once(max(most, 1))
@@ -155,6 +180,7 @@ def _render(tried: list[Any], engine: Engine, cards: int | None) -> str:
         "longest requests fit.",
         "Times are medians and estimates. They leave out the engine's Python, so real ones are "
         "longer.",
+        *["Each row is one copy, with its share of the load."] * ((cards or 1) > 1),
         "",
     ]
     best = tried[0]

@@ -18,7 +18,7 @@ _AT_START = """accelerate data_formats datasets diffusers hub_changes huggingfac
     model_loading modelscope peft safetensors tokenizers threads trackers transformers
     triton.launch"""
 _OVER_PYTORCH = """bitsandbytes deepspeed.engine flash_attn megatron mindspeed.builders
-    vllm.engine vllm.extension vllm.worker"""
+    vllm.engine vllm.extension vllm.filler vllm.worker"""
 
 
 def at_start() -> list[ModuleType]:

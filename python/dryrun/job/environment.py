@@ -41,6 +41,10 @@ class Settings:
     def step_limit_mark(self) -> Path:
         return self.folder / "step-limit"
 
+    @property
+    def load_served_mark(self) -> Path:
+        return self.folder / "load-served"
+
     def refuse(self, message: str) -> NoReturn:
         """Ends this process, and has the keeper end the job with `message`."""
         self.refusal.write_text(message, encoding="utf-8", errors="backslashreplace")

@@ -32,6 +32,8 @@ class Ending:
     status: int | None = None
     # The signal that the user sent.
     interrupt: signal.Signals | None = None
+    # Whether by then the job was nothing but servers, which have no end of their own.
+    was_only_serving: bool = False
     # The names of the processes that were still running, by id.
     stopped: dict[int, str] = dataclasses.field(default_factory=dict)
     # Whether some of them were still working in the background, and had not reached a card.
@@ -66,6 +68,8 @@ class _Keeper:
             received = signal.sigtimedwait(signals(), _POLL_SECONDS)
             if not received or received.si_signo == signal.SIGCHLD:
                 continue
+            if not self.ending.interrupt:
+                self.ending.was_only_serving = self._is_only_serving()
             is_first_ctrl_c = received.si_signo == signal.SIGINT and not self.ending.interrupt
             self.ending.interrupt = signal.Signals(received.si_signo)
             if not (is_first_ctrl_c and os.isatty(0)):
@@ -74,6 +78,20 @@ class _Keeper:
             # The terminal has sent it to the job too, where a debugger or a handler may want it.
             with contextlib.suppress(OSError):
                 os.write(2, b"\ndryrun: press Ctrl-C again to end the job at once\n")
+
+    def _is_only_serving(self) -> bool:
+        """Beside servers and their children, there are only the shells that wait for them."""
+        python = {each.pid: each for each in records.read_all(self._settings.folder)}
+        running = activity.descendants(os.getpid())
+        servers = {each.pid for each in running if each.pid in python}
+        servers = {process for process in servers if python[process].awaits_stop}
+        shells = {parent for each in servers for parent in activity.ancestors(each)} - set(python)
+        return bool(servers) and all(
+            each.pid in shells
+            or servers & {each.pid, *activity.ancestors(each.pid)}
+            or _name_while_running(each) in ("", "tee")
+            for each in running
+        )
 
     def _reap(self) -> bool:
         """Returns whether any process is left."""
@@ -128,9 +146,9 @@ class _Keeper:
         if not self._reap():
             return
         processes = activity.descendants(os.getpid())
-        for process in filter(_is_running, processes):
-            with contextlib.suppress(psutil.Error):
-                self.ending.stopped[process.pid] = process.name()
+        for process in processes:
+            if name := _name_while_running(process):
+                self.ending.stopped[process.pid] = name
         users = {each.pid for each in records.read_all(self._settings.folder) if each.used_card}
         # Frozen, a shell cannot go on to its next line when the program that it waits for ends.
         for process in sorted(processes, key=lambda process: process.pid in users):
@@ -158,6 +176,13 @@ def _is_running(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return bool(process.status() != psutil.STATUS_ZOMBIE)
     return False
+
+
+def _name_while_running(process: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error):
+        if _is_running(process):
+            return str(process.name() or process.pid)
+    return ""
 
 
 def _send(process: psutil.Process, number: int) -> None:

@@ -184,8 +184,8 @@ class _Process:
         self._save()
 
     def _end_job(self) -> None:
-        self._begin_serving(awaits_stop=True)
         self._conclude(None)
+        self._settings.load_served_mark.touch()
         os.kill(self._settings.keeper, signal.SIGTERM)
         threading.Event().wait()
 

@@ -48,7 +48,7 @@ def merge(settings: Settings, records: list[Record], ending: Ending) -> bytes:
         elif record.matters or record.file("report").exists() or _has_failed(part):
             parts.append(part)
     parts += [_merge_ranks(ranks, cards) for (_, cards), ranks in clusters.items()]
-    was_stopped = _was_stopped_while_serving(records, ending)
+    was_stopped = settings.load_served_mark.exists() or _was_stopped_while_serving(records, ending)
     if reason := _why_unfinished(settings, ending, was_stopped):
         parts.insert(0, _Part(run.own_report(_Report.INTERRUPTED, reason), "the job", 0, 0))
     parts = parts or [_Part(run.own_report(_Report.FINISHED, ""), "the command", 0, 0)]
@@ -67,7 +67,7 @@ def _was_stopped_while_serving(records: list[Record], ending: Ending) -> bool:
     """That is how a server ends."""
     by_signal = {status for each in forks.STOP_SIGNALS for status in (-each, 128 + each)}
     return (
-        bool(ending.interrupt or ending.status in by_signal)
+        (ending.was_only_serving if ending.interrupt else ending.status in by_signal)
         and any(each.awaits_stop for each in records)
         and all(each.serves for each in records if each.used_card)
     )
@@ -189,6 +189,12 @@ def _notes(
         )
     if settings.options.load is not None and not any(settings.folder.glob("serving-*")):
         notes["unused_load"] = ("--load had no effect, because no engine of vLLM's started.", True)
+    if settings.load_served_mark.exists():
+        notes["ended_by_load"] = (
+            "--load ended the job once it was served, so nothing after the engine's start ran.",
+            # A server has nothing after it.
+            records[0].name.partition(".")[0] != "vllm",
+        )
     users = [each for each in records if each.used_card and each.file("report").exists()]
     ranks = [each for each in users if each.place and each.place.cards > 1]
     if any(_overlap(rank, other) for rank in ranks for other in users if other not in ranks):

@@ -45,12 +45,17 @@ class Deployment:
         self._head_seconds = functools.cache(self._time_head)
 
     def describe(self) -> Any:
-        engine, capacity = self.engine, self._run.report.ranks[0].capacity_bytes
+        engine, card = self.engine, self._run.report.ranks[0]
+        taken = int(engine.utilization * card.capacity_bytes)
         weights, activations = self._weight_bytes(), self._activation_bytes()
         outside = self._communicator_bytes()
-        room = max(int(engine.utilization * capacity) - weights - activations - outside, 0)
+        room = max(taken - weights - activations - outside, 0)
         blocks = room // (BLOCK_TOKENS * self._model.layers * 2 * self._key_width * 2)
+        shortfall = "no room for one request" if blocks * BLOCK_TOKENS < engine.max_length else ""
+        if taken > card.capacity_bytes - card.outside_allocator_bytes - outside:
+            shortfall = "less is free than --utilization"
         return messages.Serving(
+            shortfall=shortfall,
             engine="a paged cache",
             cards=self.cards,
             tensor_parallel=self.cards,

@@ -36,13 +36,10 @@ class Meter:
             request.output += tokens
 
     def end(self, name: str) -> None:
-        if request := self._open.pop(name, None):
+        """A request that was given up before any step is left out."""
+        if (request := self._open.pop(name, None)) and request.arrived < self.now:
             request.ended = self.now
             self._ended.append(request)
-
-    def forget(self, name: str) -> None:
-        """For a request that was given up."""
-        self._open.pop(name, None)
 
     def describe(self, serving: Any, from_clients: bool) -> None:
         ended = self._ended

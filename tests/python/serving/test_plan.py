@@ -111,3 +111,24 @@ def test_weights_that_leave_no_cache_will_not_do(shell):
 def test_an_option_of_another_mode_is_refused(shell, options):
     result = shell.dryrun("plan", LLAMA, *options.split())
     assert result.status == 2 and "--mode serve" in result.stderr
+
+
+def test_copies_share_a_rate_and_a_queue_that_grows_will_not_do(shell):
+    # A prompt is 1,024 * 2 * 7e9 operations, which a card of 313 TFLOPS does 22 times a second.
+    options = ("--load", "rate=40,input=1024,output=4", "--batch", "8", "--cards")
+    (alone,) = plan(shell, LLAMA, *options, "1", status=3)
+    assert alone["shortfall"] == "cannot keep up"
+    copy = next(each for each in plan(shell, LLAMA, *options, "8") if each["cards"] == 1)
+    assert (copy["shortfall"], int(copy["load"]["requests"])) == ("", 13)
+
+
+def test_a_number_of_requests_alone_comes_at_once(shell):
+    (card,) = plan(shell, LLAMA, "--cards", "1", "--load", "requests=7,output=2")
+    assert (int(card["load"]["requests"]), int(card["load"]["concurrency"])) == (7, 7)
+
+
+def test_settings_that_vllm_refuses_will_not_do(shell):
+    (card,) = plan(shell, LLAMA, "--cards", "1", "--utilization", "1", status=3)
+    assert "--utilization" in card["shortfall"]
+    result = shell.dryrun("plan", LLAMA, "--mode", "serve", "--batched-tokens", "100")
+    assert result.status == 2 and "--batch" in result.stderr

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import runpy
 import socket
 
@@ -47,16 +48,20 @@ def test_one_rank_stands_for_a_quantised_mixture_of_experts(shell):
     assert int(engine["weight_bytes"]) == pytest.approx(expected, rel=0.01)
 
 
-def test_a_server_answers_clients_and_ends_by_a_signal(shell):
+def serve_then(shell, then, flags=""):
     write_model("llama-3-8b", shell.folder / "model", num_hidden_layers=2)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     script = f"""
-        vllm serve model --host 127.0.0.1 --port {port} &
+        vllm serve model --host 127.0.0.1 --port {port} {flags} &
         python {ROOT}/benchmarks/serving/client.py {port} $! || exit
-        kill -TERM $! && wait $!
+        {then}
     """
-    result = shell.dryrun("run", "--json", "report.json", "bash", shell.write(script, "ci.sh"))
+    return shell.dryrun("run", "--json", "report.json", "bash", shell.write(script, "ci.sh"))
+
+
+def test_a_server_answers_clients_and_ends_by_a_signal(shell):
+    result = serve_then(shell, "kill -TERM $! && wait $!")
     assert result.status == 0, result.stdout + result.stderr
     (engine,) = json.loads((shell.folder / "report.json").read_text())["serving"]
     assert int(engine["load"]["output_tokens"]) == 20 + 64 + 9
@@ -84,3 +89,38 @@ def test_a_model_that_is_too_large_does_not_fit(shell):
     write_model("llama-3-70b", shell.folder / "model", num_hidden_layers=40)
     result = shell.run(GENERATE.format("enforce_eager=True"))
     assert result.status == 3 and "DOES NOT FIT" in result.stderr, result.stderr
+
+
+def test_only_a_request_without_a_limit_gets_a_short_answer(shell):
+    write_model("llama-3-8b", shell.folder / "model", num_hidden_layers=1)
+    result = shell.run("""
+        from vllm import LLM, SamplingParams
+        if __name__ == "__main__":
+            llm = LLM("model", enforce_eager=True, max_model_len=128)
+            for settings in {"max_tokens": None}, {"max_tokens": 126}, {"stop": "fil"}:
+                (answer,) = llm.generate({"prompt_token_ids": [5, 6]}, SamplingParams(**settings))
+                print("LENGTH", len(answer.outputs[0].token_ids))
+    """)
+    assert result.status == 0, result.stdout + result.stderr
+    assert re.findall(r"LENGTH (\d+)", result.stdout) == ["64", "126", "12"]
+    assert int(result.report["serving"][0]["load"]["requests"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("then", "status", "words"),
+    [
+        ("kill -TERM $PPID; wait", 0, "FITS"),
+        ("sleep 600 & kill -TERM $PPID; wait", 143, "interrupted by SIGTERM"),
+        ("pkill -KILL -P $! -f EngineCore; wait", 1, "engine was killed"),
+    ],
+)
+def test_a_server_has_finished_only_if_it_alone_was_stopped(shell, then, status, words):
+    result = serve_then(shell, then, "--enforce-eager")
+    assert result.status == status and words in result.stderr, result.stdout + result.stderr
+
+
+def test_too_few_visible_cards_are_refused(shell):
+    write_model("llama-3-8b", shell.folder / "model", num_hidden_layers=1)
+    command = "ASCEND_RT_VISIBLE_DEVICES=0,1 vllm serve model --port 0 --host 127.0.0.1 -tp 4"
+    result = shell.dryrun("run", "env", *command.split())
+    assert result.status == 1 and "needs 4 cards" in result.stderr, result.stderr

@@ -3,22 +3,25 @@
 import functools
 import os
 import random
+import signal
 import sys
 import time
 from typing import Any
 
 from dryrun import messages, runs
 from dryrun.errors import SetupError
+from dryrun.integrations.vllm.filler import Filler
 from dryrun.patching import ACCURACY, Wrap, Wrapper
 from dryrun.patching.patch import release_of
 from dryrun.serving import figures, load
 from dryrun.serving.meter import Meter
 
-_FILLER = " This is filler from a dry run."
-# The length of an answer to a request that sets none.
-_USUAL_ANSWER = 64
 _SECONDS_BETWEEN_SAVES = 1.0
-_NO_ROOM = ("No available memory for the cache blocks", "larger than the available KV cache")
+_NO_ROOM = (
+    "No available memory for the cache blocks",
+    "larger than the available KV cache",
+    "less than desired GPU memory utilization",
+)
 
 
 class _Follower:
@@ -31,7 +34,7 @@ class _Follower:
         self._sampled: dict[int, set[str]] = {}
         self._saved_at = 0.0
         self._from_clients = True
-        self._filler = _filler_tokens(self._config.model_config)
+        self._filler = Filler(self._config.model_config)
         self._serving = _describe(engine)
         for name in ("add_request", "finish_requests", "schedule", "update_from_output"):
             own = functools.partial(getattr(self, f"_{name}"), getattr(self._scheduler, name))
@@ -70,8 +73,10 @@ class _Follower:
         """The front end stops a request so: at a stop string, or when its client has gone."""
         before = set(self._scheduler.requests)
         result = original(*args, **kwargs)
-        for name in before - set(self._scheduler.requests):
-            self._meter.forget(name)
+        for name in (stopped := before - set(self._scheduler.requests)):
+            self._meter.end(name)
+        if stopped:
+            self._save_when_due()
         return result
 
     def _schedule(self, original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,42 +93,27 @@ class _Follower:
         if step.num_scheduled_tokens:
             self._meter.now += max(self._engine.collective_rpc("dryrun_step_seconds"))
         if step.num_scheduled_tokens and not self._engine.is_pooling_model:
-            output.sampled_token_ids = [
-                self._next_token(name) if name in sampled else [] for name in output.req_ids
-            ]
+            requests = self._scheduler.requests
+            self._filler.write(output, {name: requests.get(name) for name in sampled})
         answers = original(step, output)
         parts = [part for answer in answers.values() for part in answer.outputs]
         for part in parts:
             self._meter.produce(part.request_id, len(part.new_token_ids))
             if part.finished:
                 self._meter.end(part.request_id)
-        is_due = time.monotonic() > self._saved_at + _SECONDS_BETWEEN_SAVES
-        if any(part.finished for part in parts) and (is_due or not self._meter.unanswered):
-            self._save()
+        if any(part.finished for part in parts):
+            self._save_when_due()
         return answers
 
-    def _next_token(self, name: str) -> list[int]:
-        request = self._scheduler.requests.get(name)
-        made = request.num_output_tokens if request else 0
-        if made >= _USUAL_ANSWER - 1 and made >= request.sampling_params.min_tokens:
-            length = request.num_prompt_tokens + request.max_tokens
-            end = request.sampling_params.eos_token_id
-            if length >= self._config.model_config.max_model_len and end is not None:
-                return [end]
-        return [self._filler[made % len(self._filler)]]
+    def _save_when_due(self) -> None:
+        if not self._meter.unanswered or time.monotonic() > self._saved_at + _SECONDS_BETWEEN_SAVES:
+            self._save()
 
     def _save(self) -> None:
         self._meter.describe(self._serving, self._from_clients)
         figures.save(self._serving, runs.outermost().scratch, self._name)
         runs.current().on_serving(False)
         self._saved_at = time.monotonic()
-
-
-def _filler_tokens(model_config: Any) -> list[int]:
-    from vllm.tokenizers import cached_tokenizer_from_config
-
-    tokenizer = cached_tokenizer_from_config(model_config)
-    return list(tokenizer.encode(_FILLER, add_special_tokens=False) if tokenizer else ()) or [0]
 
 
 def _describe(engine: Any) -> Any:
@@ -148,13 +138,12 @@ def _describe(engine: Any) -> Any:
 
 
 def _note_limits(run: runs.Run, config: Any) -> None:
-    parallel = config.parallel_config
     run.note(
         "serving_times",
         "Answers are filler. Times that a client, /metrics or a progress bar shows are this "
         "host's, and say nothing of a card; only this report's are estimates for it.",
     )
-    if parallel.enable_expert_parallel:
+    if config.parallel_config.enable_expert_parallel:
         run.note(
             "expert_times",
             "A card's experts are timed as if they got every row of their buffer, so long prompts "
@@ -162,8 +151,6 @@ def _note_limits(run: runs.Run, config: Any) -> None:
         )
     if config.speculative_config:
         run.warn("speculation", "no drafted token is accepted, so the times are too long.")
-    if parallel.pipeline_parallel_size * parallel.data_parallel_size > 1:
-        run.warn("serving_stages", "times with pipeline or data parallelism have not been checked.")
 
 
 def _checked_load(text: str, config: Any) -> load.Load:
@@ -172,10 +159,6 @@ def _checked_load(text: str, config: Any) -> load.Load:
         raise SetupError(
             f"--load has requests of {wanted.input + wanted.output} tokens, and the engine takes "
             f"at most {longest}"
-        )
-    if config.parallel_config.data_parallel_size > 1:
-        raise SetupError(
-            "--load is for one engine; leave out data parallelism, and divide the load"
         )
     if config.model_config.runner_type != "generate":
         raise SetupError("--load is for a model that generates text")
@@ -206,6 +189,16 @@ def _announce_death(original: Wrapper, engine: Any) -> None:
     original(engine)
 
 
+def _watch_engines(original: Wrapper, manager: Any) -> None:
+    """A killed engine cannot say so, and its server would end as if it had been asked to."""
+    original(manager)
+    if any(
+        each.name == manager.failed_proc_name and each.exitcode == -signal.SIGKILL
+        for each in manager.processes
+    ):
+        runs.current().fail(RuntimeError("vLLM's engine was killed; is the host out of memory?"))
+
+
 def _listen(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     runs.current().on_serving(True)
     return original(*args, **kwargs)
@@ -224,7 +217,10 @@ def start(run: runs.Run) -> None:
     run.amend_report.append(lambda report: figures.add_to(report, run.scratch))
 
 
+_MANAGER = "vllm.v1.engine.utils:CoreEngineProcManager"
+
 PATCHES = [
+    Wrap(ACCURACY, f"{_MANAGER}.monitor_engine_liveness", _watch_engines),
     Wrap(ACCURACY, "vllm.v1.engine.core:EngineCore.__init__", _start_engine, when=runs.on_npu),
     Wrap(ACCURACY, "vllm.v1.engine.core:EngineCoreProc._send_engine_dead", _announce_death),
     Wrap(ACCURACY, "vllm.v1.metrics.loggers:LoggingStatLogger.log", _keep_quiet),

@@ -24,27 +24,45 @@ def _set_variables(run: runs.Run, _vllm: Any) -> None:
     run.set_variable("VLLM_NO_USAGE_STATS", "1")
 
 
-def _one_stands_for_all(config: Any) -> bool:
-    parallel = config.parallel_config
-    is_only_split = parallel.world_size_across_dp == parallel.tensor_parallel_size > 1
-    return bool(is_only_split and parallel.distributed_executor_backend in ("mp", "ray"))
+def _check_cards(run: runs.Run, parallel: Any) -> None:
+    """The ranks that would fail for want of a card may be among those that do not run."""
+    variable, needed = runs.VISIBLE_CARDS["npu"], parallel.local_world_size
+    if parallel.distributed_executor_backend != "mp":
+        return
+    if (visible := os.environ.get(variable)) and len(visible.split(",")) < needed:
+        raise RuntimeError(f"vLLM needs {needed} cards on this host, and {variable} is {visible}")
+    if needed > (usual := run.profile.interconnect.cards_per_node):
+        run.warn("cards_on_host", f"vLLM needs {needed} cards on one host, and most have {usual}.")
 
 
 def _choose_executor(original: Wrapper, vllm_config: Any) -> Any:
     """Tensor-parallel ranks all do the same, so the first runs alone, in the engine's process."""
-    if not _one_stands_for_all(vllm_config):
+    run, parallel = runs.current(), vllm_config.parallel_config
+    _check_cards(run, parallel)
+    # The engines of a dense model are not told that there are others.
+    if parallel.data_parallel_size > 1 and run.options.load is not None:
+        run.abort("--load is for one engine; leave out data parallelism, and divide the load")
+    if parallel.pipeline_parallel_size * parallel.data_parallel_size > 1:
+        run.warn("serving_stages", "times with pipeline or data parallelism have not been checked.")
+    is_only_split = parallel.world_size_across_dp == parallel.tensor_parallel_size > 1
+    if not (is_only_split and parallel.distributed_executor_backend in ("mp", "ray")):
         return original(vllm_config)
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     return UniProcExecutor
 
 
+def _start_alone(original: Wrapper, executor: Any) -> None:
+    # Under a launcher each rank has an executor of a subclass.
+    if type(executor).__name__ == "UniProcExecutor":
+        runs.current().cluster.stands_for_all = executor.parallel_config.world_size > 1
+    original(executor)
+
+
 def _start_worker(original: Wrapper, worker: Any) -> None:
-    run = runs.current()
-    run.cluster.stands_for_all = _one_stands_for_all(worker.vllm_config)
     # vllm-ascend sets these for its workers after their parent has asked about its first card.
     if worker.local_rank == 0 and (settings := os.environ.get("PYTORCH_NPU_ALLOC_CONF")):
-        run.simulator.configure_allocator(0, settings)
+        runs.current().simulator.configure_allocator(0, settings)
     steps.count_only_marked()
     original(worker)
 
@@ -110,7 +128,7 @@ def _take_step_seconds(worker: Any) -> float:
 
 
 def _memory(worker: Any) -> dict[str, int]:
-    """As the worker measured them, by their names in the report."""
+    """As the worker measured them, by their names in the report. Given a cache size, it skips two."""
     figures = {
         "weight_bytes": worker.model_runner.model_memory_usage,
         "peak_activation_bytes": getattr(worker, "peak_activation_memory", 0),
@@ -120,12 +138,14 @@ def _memory(worker: Any) -> dict[str, int]:
     return {name: max(int(size), 0) for name, size in figures.items()}
 
 
+_EXECUTOR = "vllm.v1.executor.uniproc_executor:UniProcExecutor"
 _QUEUE = "vllm.distributed.device_communicators.shm_broadcast:MessageQueue"
 _ON_NPU: dict[str, Any] = {"when": runs.on_npu}
 
 PATCHES = [
     Hook(SAFETY, "vllm", _set_variables),
     Wrap(ACCURACY, "vllm.v1.executor.abstract:Executor.get_class", _choose_executor, **_ON_NPU),
+    Wrap(ACCURACY, f"{_EXECUTOR}._init_executor", _start_alone, **_ON_NPU),
     Wrap(ACCURACY, f"{_QUEUE}.create_from_process_group", _make_queue, **_ON_NPU),
     Wrap(ACCURACY, f"{_LOADER}.load_weights", _skip_weights, **_ON_NPU),
     Wrap(ACCURACY, f"{_LOADER}.download_model", _skip_weights, **_ON_NPU),
