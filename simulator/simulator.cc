@@ -326,6 +326,19 @@ absl::Status Simulator::TakeSnapshot(bool with_history, Snapshot& snapshot) {
   return ReadTrace(trace_->path(), snapshot);
 }
 
+bool Simulator::HasSettled() {
+  const std::scoped_lock lock(mutex_);
+  bool any_used = false;
+  for (const auto& device : devices_) {
+    if (device == nullptr || !device->used()) continue;
+    if (!device->analysis().settled()) return false;
+    any_used = true;
+  }
+  return any_used && std::ranges::all_of(inputs_, [](const auto& module) {
+           return module.second.smallest == module.second.largest;
+         });
+}
+
 Simulator::Progress Simulator::progress() {
   const std::scoped_lock lock(mutex_);
   Progress result{.steps = steps_, .launches = launches_};

@@ -143,6 +143,8 @@ class Simulator {
     Bytes peak_reserved = 0;
   };
   Progress progress();
+  // Whether more steps like the last would show nothing new, and no model's inputs have varied.
+  bool HasSettled();
 
   Report MakeReport(Outcome outcome = Outcome::kFinished, const std::string& error = "");
 

@@ -198,6 +198,7 @@ void BindSimulator(py::module_& module) {
              ThrowIfError(self.TakeSnapshot(with_history, snapshot));
              return Serialize(snapshot);
            })
+      .def("has_settled", &Simulator::HasSettled)
       .def("progress",
            [](Simulator& self) {
              const Simulator::Progress progress = self.progress();

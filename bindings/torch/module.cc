@@ -155,6 +155,12 @@ PYBIND11_MODULE(_device, module) {
     }
   });
 
+  module.def("set_constructor_test", [](const py::function& test) {
+    SetConstructorTest([test] {
+      const py::gil_scoped_acquire gil;
+      return test().cast<bool>();
+    });
+  });
   module.def("restart_weight_count", RestartWeightCount);
   module.def("initialises_lazily", InitialisesLazily);
   module.def("fill_with_weights", FillWithWeights);

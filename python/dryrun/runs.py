@@ -32,7 +32,9 @@ class Options:
     oom: str = "report"
     budget: int | str | None = None
     margin: int | str | None = None
-    steps: int | None = None
+    # "auto" ends the program once its memory has settled, or else after `most_steps`.
+    steps: int | str | None = None
+    most_steps: int | None = None
     # Whether `steps` also ends inference, whose peak may come in a later token or stage.
     stops_inference: bool = True
     strict: bool = False
@@ -72,6 +74,8 @@ class Run:
                 raise ValueError(f"{name} must be 'report' or 'raise', not {choice!r}")
         if (limit := size_of(options.compute_limit)) is not None and limit <= 0:
             raise ValueError(f"the compute limit must be above zero, not {options.compute_limit}")
+        if isinstance(options.steps, str) and options.steps != "auto":
+            raise ValueError(f"steps must be a number or 'auto', not {options.steps!r}")
         self.options = options
         self.simulator = _core.Simulator(
             options.device,

@@ -1,4 +1,4 @@
-"""Counts steps, and ends the program after --steps of them.
+"""Counts steps, and ends the program after --steps of them or once its memory has settled.
 
 A step ends at `dryrun.step()` if the program calls it, and otherwise at an optimizer's step. In a
 program that does not train, each call of the model is a step.
@@ -31,6 +31,8 @@ class _Count:
     # Whether the last call of a model continued a KV cache.
     generates: bool = False
     may_train_later: bool = False
+    # The step since which this rank's memory has been settled.
+    settled_at: int | None = None
 
 
 _counts: "weakref.WeakKeyDictionary[runs.Run, _Count]" = weakref.WeakKeyDictionary()
@@ -131,10 +133,41 @@ def _begins_step(run: runs.Run, count: _Count, owner: object) -> bool:
 
 
 def _is_done(run: runs.Run) -> bool:
-    return run.options.steps is not None and run.simulator.progress()[0] >= run.options.steps
+    limit = run.options.steps
+    if isinstance(limit, str):
+        if _has_settled(run):
+            return True
+        limit = run.options.most_steps
+    return limit is not None and run.simulator.progress()[0] >= limit
+
+
+def _has_settled(run: runs.Run) -> bool:
+    count, step = _counts[run], run.simulator.progress()[0]
+    # An optimizer that has yet to step shows that other steps are to come.
+    has_settled = run.simulator.has_settled() and not count.idle_optimizers
+    count.settled_at = (count.settled_at or step) if has_settled else None
+    peers = run.cluster.peers
+    if len(peers.simulated) == 1:
+        return has_settled
+    # Ranks must stop together. A step after the last has settled, all have heard of it.
+    marks = {rank: run.scratch / f"settled-{run.cluster.name}-{rank}" for rank in peers.simulated}
+    if not has_settled:
+        marks[peers.rank].unlink(missing_ok=True)
+    elif count.settled_at == step:
+        marks[peers.rank].write_text(str(step))
+    try:
+        return all(int(mark.read_text()) < step for mark in marks.values())
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def _stop(run: runs.Run, count: _Count) -> NoReturn:
+    if count.settled_at:
+        run.note(
+            "settled",
+            "Memory had settled: the last steps made the same requests, and the allocator was "
+            "back in an earlier state. More such steps need no more, but a later phase may.",
+        )
     for location in count.idle_optimizers.values():
         run.warn(
             "idle_optimizer",

@@ -50,12 +50,14 @@ void Analysis::OnOutsideBytes(Bytes bytes) { requests_.RecordOutside(outside_ = 
 
 void Analysis::OnAllocate(const Allocation& allocation) {
   growth_.Add(allocation);
+  settling_.Add(allocation);
   if (history_ != nullptr) history_->Add(allocation, outside_);
 }
 
 void Analysis::OnFree(const Allocation& allocation) {
   if (!allocation.block->other_streams.empty()) requests_.RecordDeferredFree(allocation.address);
   growth_.Remove(allocation);
+  settling_.Remove(allocation);
   if (history_ != nullptr) history_->Remove(allocation);
 }
 
@@ -67,6 +69,7 @@ void Analysis::OnStep() {
   ++steps_;
   if (!requests_.full()) steps_logged_ = steps_;
   growth_.CompleteStep();
+  settling_.CompleteStep(device_.ReservedBytes() + outside_);
   const Seconds now = device_.timeline().AllDoneAt();
   if (kernel_trace_ != nullptr) {
     kernel_trace_->AddStep({index_, clock_.step_began_at(), now}, device_.ledger().step());
@@ -77,6 +80,7 @@ void Analysis::OnStep() {
 void Analysis::RestartSteps() {
   steps_ = steps_logged_ = 0;
   growth_.RestartSteps();
+  settling_.RestartSteps();
   if (history_ != nullptr) history_->RestartSteps();
 }
 
@@ -89,6 +93,7 @@ void Analysis::OnWait(std::optional<StepClock::SpanId> span, Seconds start, Seco
 void Analysis::OnLaunch(const Kernel& kernel, const Context& context, Seconds duration) {
   const Seconds start = device_.timeline().last_start();
   last_span_ = clock_.Add(kernel.activity, start, start + duration);
+  if (kernel.workspace > 0) settling_.UseWorkspace(kernel.workspace);
   clock_.CountWork(kernel, device_.ledger().phase());
   if (kernel_trace_ == nullptr || kernel_trace_->full()) return;
   const KernelTrace::Span span{index_, start, start + duration};

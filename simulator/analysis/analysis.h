@@ -10,6 +10,7 @@
 
 #include "simulator/analysis/growth.h"
 #include "simulator/analysis/history.h"
+#include "simulator/analysis/settling.h"
 #include "simulator/analysis/step_clock.h"
 #include "simulator/device.h"
 #include "simulator/replay/request_log.h"
@@ -46,6 +47,7 @@ class Analysis {
   void OnLaunch(const Kernel& kernel, const Context& context, Seconds duration);
   // The card, or for no span its host, had to wait for other ranks from `start` on.
   void OnWait(std::optional<StepClock::SpanId> span, Seconds start, Seconds delay);
+  bool settled() const { return settling_.settled(); }
   StepClock& clock() { return clock_; }
   // Of the latest launch.
   StepClock::SpanId last_span() const { return last_span_; }
@@ -64,6 +66,7 @@ class Analysis {
   const OomPolicy oom_;
   RequestLog requests_;
   GrowthDetector growth_;
+  SettlingDetector settling_;
   std::unique_ptr<HistoryRecorder> history_;
   KernelTrace* kernel_trace_ = nullptr;
   Bytes outside_ = 0;

@@ -20,6 +20,20 @@ using torch::jit::Stack;
 constexpr int64_t kReallyInitialisedBytes = 128 * kMiB;
 std::atomic<int64_t> weight_bytes = 0;
 
+std::function<bool()>& ConstructorTest() {
+  static auto* const test = new std::function<bool()>([] { return false; });
+  return *test;
+}
+
+// Before a random fill.
+bool ExpectWeights(HostRegion& region) {
+  if (!region.holds_weights && !Computing() &&
+      weight_bytes + static_cast<int64_t>(region.bytes) > kReallyInitialisedBytes) {
+    region.holds_weights = ConstructorTest()();
+  }
+  return region.holds_weights;
+}
+
 void NotePatterns() {
   GetSimulator().AddNote(
       "Large weights on the host repeat a short sample of their initial distribution, so values "
@@ -50,6 +64,7 @@ bool UpdatePattern(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue>
     region.Cover(nullptr);
     return true;
   }
+  if (op.is_random) ExpectWeights(region);
   const bool reads_self = op.overwritten == 0;
   const std::shared_ptr<const Pattern> before = reads_self ? region.pattern : nullptr;
   if (reads_self ? before == nullptr || before->dtype != self.scalar_type() ||
@@ -104,6 +119,31 @@ bool CopyPattern(const at::Tensor& to, const at::Tensor& from, HostRegion& regio
   return true;
 }
 
+// As in `randn(...) * 0.02`. Returns an undefined tensor for any other product or quotient.
+at::Tensor ScalePattern(const c10::OperatorHandle& handle, const at::Tensor& self,
+                        const at::Tensor& factor, const HostRegion& region) {
+  if (!region.holds_weights || region.pattern == nullptr || !self.is_floating_point() ||
+      factor.dim() > 0 || factor.is_complex()) {
+    return {};
+  }
+  const at::Tensor result = self.clone();
+  return handle.schema().name() == "aten::mul" ? result.mul_(factor) : result.div_(factor);
+}
+
+// The result, or an undefined tensor if the real kernel must run.
+at::Tensor RunOnPattern(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments,
+                        HostRegion& region) {
+  const PlainDispatch plain;
+  const at::Tensor& self = arguments[0].toTensor();
+  if (!handle.schema().is_mutable()) {
+    return ScalePattern(handle, self, arguments[1].toTensor(), region);
+  }
+  const bool is_done = handle.schema().name() == "aten::copy_"
+                           ? CopyPattern(self, arguments[1].toTensor(), region)
+                           : UpdatePattern(handle, arguments, region);
+  return is_done ? self : at::Tensor();
+}
+
 void Intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
   if (RunOffloaded(handle, *stack)) return;
   keys =
@@ -114,16 +154,10 @@ void Intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stac
       keys.highestPriorityTypeId() == c10::DispatchKey::CPU && SimulatorIfAny() != nullptr
           ? HostRegion::Behind(arguments[0].toTensor())
           : nullptr;
-  if (region != nullptr) {
-    const PlainDispatch plain;
-    if (handle.schema().name() == "aten::copy_"
-            ? CopyPattern(arguments[0].toTensor(), arguments[1].toTensor(), *region)
-            : UpdatePattern(handle, arguments, *region)) {
-      torch::jit::drop(*stack, count - 1);
-      return;
-    }
-  }
-  handle.redispatchBoxed(keys, stack);
+  at::Tensor result = region != nullptr ? RunOnPattern(handle, arguments, *region) : at::Tensor();
+  if (!result.defined()) return handle.redispatchBoxed(keys, stack);
+  torch::jit::drop(*stack, count);
+  stack->emplace_back(std::move(result));
 }
 
 }  // namespace
@@ -140,11 +174,13 @@ void MarkHostWeights(const at::Tensor& tensor) {
   }
 }
 
+void SetConstructorTest(std::function<bool()> test) { ConstructorTest() = std::move(test); }
+
 void RestartWeightCount() { weight_bytes = 0; }
 
 bool InitialisesLazily(const at::Tensor& tensor) {
-  const HostRegion* region = HostRegion::Behind(tensor);
-  return region != nullptr && region->holds_weights;
+  HostRegion* region = HostRegion::Behind(tensor);
+  return region != nullptr && ExpectWeights(*region);
 }
 
 bool FillLazily(const at::Tensor& tensor, const std::optional<c10::Scalar>& value) {
@@ -195,8 +231,9 @@ bool HasValues(const c10::Storage& storage) {
 
 void InstallHostMemory() {
   InstallHostAllocator();
-  for (const char* name : {"uniform_", "normal_", "fill_.Scalar", "zero_", "copy_", "erfinv_",
-                           "clamp_", "mul_.Tensor", "div_.Tensor", "add_.Tensor"}) {
+  for (const char* name :
+       {"uniform_", "normal_", "fill_.Scalar", "zero_", "copy_", "erfinv_", "clamp_", "mul_.Tensor",
+        "div_.Tensor", "add_.Tensor", "mul.Tensor", "div.Tensor"}) {
     Kernels("aten", c10::DispatchKey::BackendSelect)
         .impl(name, torch::CppFunction::makeFromBoxedFunction<Intercept>());
   }

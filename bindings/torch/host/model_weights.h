@@ -1,6 +1,7 @@
 // Keeps a big model's weights from filling the host. Other host tensors stay real.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "bindings/torch/prelude.h"
@@ -9,6 +10,10 @@ namespace dryrun::pytorch {
 
 // From now on the tensor's initialisation may be replaced by a pattern. See lazy_pages.h.
 void MarkHostWeights(const at::Tensor& tensor);
+
+// `test` says whether this thread is in a module's constructor. What is filled at random there is
+// taken for a weight before it is registered as one.
+void SetConstructorTest(std::function<bool()> test);
 
 // A run's first weights get real values, whatever earlier runs in the process have built.
 void RestartWeightCount();

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from dryrun import _core, messages, session
+from dryrun.commands.run import parse_steps
 from dryrun.errors import SetupError
 from dryrun.job import environment
 from dryrun.job.program import Program
@@ -14,7 +15,7 @@ from dryrun.reports.outputs import Outputs
 from dryrun.search import limit, table
 
 _LARGEST_VALUE = 2**31 - 1
-_STEPS = 3
+_MOST_STEPS = 8
 _OWN_OPTIONS = [
     click.Option(
         ["--vary"],
@@ -33,9 +34,10 @@ _OWN_OPTIONS = [
     ),
     click.Option(
         ["--steps"],
-        type=click.IntRange(min=1),
-        metavar="N",
-        help=f"Stop each probe after N steps. Default: {_STEPS}, but inference runs to its end.",
+        callback=parse_steps,
+        metavar="N|auto",
+        help=f"Stop each probe after N steps. Default: auto, up to {_MOST_STEPS}; inference runs to "
+        "its end.",
     ),
     click.Option(["--fresh"], is_flag=True, help="Let each probe do its own imports. Slower."),
 ]
@@ -80,7 +82,7 @@ def _fit(
     if name == limit.CARDS and options["cards"] is not None:
         raise SetupError("--cards cannot be both given and varied")
     if options["steps"] is None:
-        options |= {"steps": _STEPS, "stops_inference": False}
+        options |= {"steps": "auto", "most_steps": _MOST_STEPS, "stops_inference": False}
     paths: list[Path | None] = [
         options.pop(output) for output in ("json_path", "snapshot", "events", "html", "trace")
     ]

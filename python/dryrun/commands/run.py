@@ -33,6 +33,12 @@ overlay_option = click.option(
 )
 
 
+def parse_steps(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    if text is None or text.strip().lower() == "auto":
+        return text and "auto"
+    return click.IntRange(min=1).convert(text, option, context)
+
+
 def _check_load(_context: object, _option: object, text: str | None) -> str | None:
     try:
         load.parse(text or "")
@@ -81,7 +87,12 @@ class _RunCommand(click.Command):
 @click.option(
     "--ranks", metavar="LIST", help="Ranks to simulate: 0,8-11. Default: those that differ."
 )
-@click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop after N steps.")
+@click.option(
+    "--steps",
+    callback=parse_steps,
+    metavar="N|auto",
+    help="Stop after N steps, or once memory has settled.",
+)
 @load_option
 @click.option(
     "--oom",

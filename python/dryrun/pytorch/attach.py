@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -73,6 +75,7 @@ def _install(device_type: str) -> None:
     native.device_type = device_type
     missing_shapes.register()
     native.module.install(device_type == "cuda")
+    native.module.set_constructor_test(_is_in_constructor)
     if device_type == "npu":
         npu.install()
     _core.add_framework_folder(f"{Path(torch.__file__).parent}{os.sep}")
@@ -120,3 +123,11 @@ def _device_counts(run: Run) -> tuple[int, int]:
 def _tag_parameter(_module: torch.nn.Module, _name: str, parameter: torch.Tensor) -> None:
     if not torch.compiler.is_compiling():
         native.module.tag_parameter(parameter)
+
+
+def _is_in_constructor() -> bool:
+    return any(
+        frame.f_code.co_name == "__init__"
+        and isinstance(frame.f_locals.get("self"), torch.nn.Module)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )

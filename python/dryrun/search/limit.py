@@ -216,7 +216,9 @@ def _doubts(record: Any, report: Any) -> list[str]:
     """What a row of the table would hide about the answer's run."""
     notes = []
     if cut_short := _core.step_limit_text(report.SerializeToString()):
-        notes.append(f"The answer holds {cut_short}. Use --steps to run more.")
+        has_settled = any(note.code == "settled" for note in report.typed_notes)
+        why = ", by when its memory had settled" if has_settled else ""
+        notes.append(f"The answer holds {cut_short}{why}. Use --steps to run more.")
     notes += [
         f"Warning: on {record.device} with {record.name}={record.best_value}, {note.text}"
         for note in report.typed_notes

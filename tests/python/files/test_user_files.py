@@ -163,6 +163,21 @@ def test_a_large_model_fills_neither_memory_nor_disk(card):
     assert card.report.ranks[0].peak.parameter_bytes > 32 * GIB
 
 
+def test_weights_that_a_layer_fills_itself_repeat_a_sample_and_data_does_not(card):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scaled = torch.nn.Parameter(torch.randn(2**26) * 0.02)
+            self.cut = torch.nn.Parameter(torch.nn.init.trunc_normal_(torch.empty(2**26), std=0.1))
+
+    layer = Layer()
+    for weight, deviation in (layer.scaled, 0.02), (layer.cut, 0.1):
+        assert weight[:100_000].std().item() == pytest.approx(deviation, rel=0.02)
+        assert torch.equal(weight[:1000], weight[2**25 :][:1000])
+    data = torch.rand(2**25 + 2**21)
+    assert not torch.equal(data[:1000], data[2**25 :][:1000])
+
+
 def test_a_layer_left_on_the_host_has_initialised_weights(card):
     layer = nn.Linear(8192, 8192)
     # Uniform within 1 / sqrt(8192).

@@ -162,3 +162,35 @@ def test_watching_leaves_no_trace_on_a_model(card):
     for _ in range(3):
         function(rows(8))
     assert card.report.compilations.count == 2
+
+
+def train_until_settled(count_at, kept=None):
+    with dryrun.simulate(steps="auto") as run:
+        model = layer()
+        optimizer = torch.optim.Adam(model.parameters())
+        for index in range(40):
+            update(model, optimizer, count_at(index))
+            if kept is not None:
+                kept.append(rows(1))
+    return run
+
+
+def test_auto_stops_once_memory_has_settled_with_the_whole_runs_peak():
+    run = train_until_settled(lambda _: 4096)
+    assert run.report.steps < 8 and "settled" in codes(run)
+    with dryrun.simulate() as whole:
+        model = layer()
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(40):
+            update(model, optimizer, 4096)
+    early, late = (each.report.ranks[0] for each in (run, whole))
+    assert early.peak_reserved_bytes == late.peak_reserved_bytes
+    assert early.peak_allocated_bytes == late.peak_allocated_bytes
+
+
+@pytest.mark.parametrize(
+    ("count_at", "kept"), [(lambda index: 8 + (index == 1), None), (lambda _: 8, [])]
+)
+def test_auto_goes_on_if_shapes_have_varied_or_memory_leaks(count_at, kept):
+    run = train_until_settled(count_at, kept)
+    assert run.report.steps == 40 and "settled" not in codes(run)

@@ -31,8 +31,10 @@ class Filler:
 
     def _next(self, request: Any) -> int:
         made = request.num_output_tokens if request else 0
-        if made >= _USUAL_ANSWER - 1 and made >= (settings := request.sampling_params).min_tokens:
-            if _OPEN_ENDED in (settings.extra_args or ()) and settings.eos_token_id is not None:
+        if made >= _USUAL_ANSWER - 1:
+            settings = request.sampling_params
+            may_end = _OPEN_ENDED in (settings.extra_args or ()) and made >= settings.min_tokens
+            if may_end and settings.eos_token_id is not None:
                 return int(settings.eos_token_id)
         return int(self._tokens[made % len(self._tokens)])
 

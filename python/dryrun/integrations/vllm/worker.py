@@ -128,7 +128,7 @@ def _take_step_seconds(worker: Any) -> float:
 
 
 def _memory(worker: Any) -> dict[str, int]:
-    """As the worker measured them, by their names in the report. Given a cache size, it skips two."""
+    """By their names in the report. A worker that is given its cache's size measures only two."""
     figures = {
         "weight_bytes": worker.model_runner.model_memory_usage,
         "peak_activation_bytes": getattr(worker, "peak_activation_memory", 0),
