@@ -36,8 +36,8 @@ _OWN_OPTIONS = [
         ["--steps"],
         callback=parse_steps,
         metavar="N|auto",
-        help=f"Stop each probe after N steps. Default: auto, up to {_MOST_STEPS}; inference runs to "
-        "its end.",
+        help=f"Stop each probe after N steps. Default: auto, up to {_MOST_STEPS}. Inference runs "
+        "to its end.",
     ),
     click.Option(["--fresh"], is_flag=True, help="Let each probe do its own imports. Slower."),
 ]
