@@ -1,6 +1,7 @@
 """The manual's Python examples run, its profile loads, and its links lead somewhere."""
 
 import re
+import runpy
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from support import ROOT
 
 import dryrun
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(name, language):
@@ -49,3 +50,20 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_both_readmes_have_the_same_commands():
+    def commands(name):
+        text = (ROOT / name).read_text()
+        code = "".join(re.findall(r"^```\w*\n(.*?)^```", text, re.M | re.S))
+        return re.sub(r" +#.*", "", code), re.findall(r"^\|.*`(.+)` \|$", text, re.M)
+
+    assert commands("README.zh-CN.md") == commands("README.md")
+    assert all(commands("README.md"))
+
+
+def test_the_reference_is_current_and_has_every_variable():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert page == runpy.run_path(ROOT / "scripts/reference.py")["page"]()
+    sources = "".join(path.read_text() for path in ROOT.glob("python/**/*.py"))
+    assert set(re.findall(r'"(DRYRUN_\w+)"', sources)) <= set(re.findall(r"`(\w+)`", page))

@@ -1,4 +1,4 @@
-"""Runs the examples of the pages on capacity planning, CI and step time."""
+"""Runs the examples of the pages on planning, CI and the report."""
 
 import multiprocessing
 import os
@@ -42,7 +42,9 @@ def without_figures(text):
     return " ".join(re.sub(r"(?<=[\s=+(])[\d.]+\b", "N", text).split())
 
 
-@pytest.mark.parametrize("name", ["capacity-planning", "ci", "layouts", "step-time"])
+@pytest.mark.parametrize(
+    "name", ["capacity-planning", "ci", "layouts", "report", "serving", "step-time"]
+)
 def test_the_examples_run_and_print_what_is_shown(name, root, tmp_path):
     (tmp_path / "examples").symlink_to(root / "examples")
     output = None

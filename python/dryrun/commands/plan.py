@@ -50,7 +50,12 @@ def _choice(*names: str) -> click.Choice[str]:
     metavar="COUNT",
     help="With --cards: tokens to train on, such as 300B, to give the days.",
 )
-@click.option("--mode", type=_choice("train", "lora", "inference", "serve"), default="train")
+@click.option(
+    "--mode",
+    type=_choice("train", "lora", "inference", "serve"),
+    default="train",
+    help="inference is transformers' generate(), and serve is an engine such as vLLM.",
+)
 @click.option(
     "--batch",
     type=click.IntRange(1, 2**16),
@@ -79,7 +84,13 @@ def _choice(*names: str) -> click.Choice[str]:
     type=_choice("none", "fsdp", "tp"),
     help="How to spread over cards. Default: fsdp, or tp (tensor parallelism) for inference.",
 )
-@click.option("--lora-rank", type=click.IntRange(1, 4096), default=16, metavar="N")
+@click.option(
+    "--lora-rank",
+    type=click.IntRange(1, 4096),
+    default=16,
+    metavar="N",
+    help="With --mode lora: the adapters' rank.",
+)
 @click.option(
     "--max-cards",
     type=click.IntRange(1, 2**16),

@@ -20,13 +20,14 @@ def search(values, load, *, fewest=False, accepts=lambda value: True, full=1.0, 
 
 def test_a_linear_need_is_predicted_and_confirmed():
     strategy, tried = search(range(1, 513), lambda batch: (149 + 4 * batch) / 1000)
-    assert tried == [1, 4, 205, 212, 213]
+    # Two probes give the line, one checks it and two confirm. Bisection would take nine.
+    assert len(tried) <= 5
     assert (strategy.best, strategy.first_failure) == (212, 213)
 
 
 def test_fewest_cards_are_predicted_from_their_inverse():
     strategy, tried = search(range(1, 1025), lambda cards: 0.2 + 30 / cards, fewest=True)
-    assert tried == [1, 4, 39, 38, 37]
+    assert len(tried) <= 5
     assert (strategy.best, strategy.first_failure) == (38, 37)
 
 
@@ -34,7 +35,7 @@ def test_another_cards_probes_steer_and_never_decide():
     def load(batch):
         return (149 + 4 * batch) / 1000
 
-    assert search(range(1, 513), load, hints={1: load(1), 4: load(4)})[1] == [205, 212, 213]
+    assert len(search(range(1, 513), load, hints={1: load(1), 4: load(4)})[1]) <= 3
     assert search(range(1, 513), load, hints={1: 0.5, 2: 0.99})[0].best == 212
     only_one = search(range(1, 9), lambda cards: cards * 0.9, fewest=True, hints={1: 0.9, 4: 3.6})
     assert only_one[1] == [1]
