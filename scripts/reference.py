@@ -9,12 +9,13 @@ from dryrun import cli
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
 HEAD = """# Options and variables
 
-`python scripts/reference.py` writes this page from the code. `dryrun COMMAND --help` prints the same options.
-A SIZE is written as `56GiB`, `56g` (the same) or `56GB`. [pytest's options](ci.md#pytest) are on another page.
+`python scripts/reference.py` writes this page from the code. `dryrun COMMAND --help` prints the
+same options. A SIZE is written as `56GiB`, `56g` (the same) or `56GB`.
+[pytest's options](ci.md#pytest) are on another page.
 """
 VARIABLES = {
-    "DRYRUN_DEVICE": "The card, where no `--device` is given.",
-    "DRYRUN_STACK": "The [software stack](cards.md#the-software-stack), where no `--stack` is given.",
+    "DRYRUN_DEVICE": "The card, without `--device`.",
+    "DRYRUN_STACK": "The [software stack](cards.md#the-software-stack), without `--stack`.",
     "DRYRUN_CACHE_DIR": "Where the compiled device is kept. Default: `~/.cache/npu-dryrun`.",
     "DRYRUN_FILE_PROTECTION": "`python` chooses [the Python layer](files.md#the-python-layer).",
     "MS_SIMULATION_LEVEL": "Makes `import dryrun` [start a dry run](values.md#starting-a-dry-run).",

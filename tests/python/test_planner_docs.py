@@ -60,7 +60,9 @@ def test_the_examples_run_and_print_what_is_shown(name, root, tmp_path):
                 output = run(command, tmp_path)
         elif output is not None:
             for line in text.splitlines():
-                assert without_figures(line) in without_figures(output)
+                # That depends on the machine.
+                shown = line.partition("by the kernel")[0]
+                assert without_figures(shown) in without_figures(output)
             output = None
 
 

@@ -124,7 +124,7 @@ def _try(deployment: Deployment, wanted: load.Load, targets: Targets) -> Any:
 
     @functools.cache
     def at_once(count: int) -> Any:
-        return serve(dataclasses.replace(wanted, concurrency=count, requests=_ROUNDS * count))
+        return serve(load.Load(_ROUNDS * count, wanted.input, wanted.output, concurrency=count))
 
     held = idle.kv_cache_tokens // (wanted.input + wanted.output)
     most = min(held, deployment.engine.sequences, wanted.concurrency or held)
