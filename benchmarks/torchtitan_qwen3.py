@@ -52,7 +52,8 @@ def write_inputs(folder: Path) -> None:
     (folder / "data/train.jsonl").write_text((json.dumps({"messages": talk}) + "\n") * 512)
 
 
-def main() -> None:
+def measure(checkout: Path) -> tuple[float, ...]:
+    """In the order of REAL."""
     with tempfile.TemporaryDirectory() as folder:
         variables = {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
@@ -64,13 +65,13 @@ def main() -> None:
         write_inputs(Path(folder))
         command = ["dryrun", "run", "--device", "910c", "--steps", "5", "--json", f"{folder}/out"]
         command += ["bash", "scripts/run_train.sh", *SETTINGS.format(folder).split()]
-        subprocess.run(command, cwd=sys.argv[1], env=os.environ | variables, check=True)
+        subprocess.run(command, cwd=checkout, env=os.environ | variables, check=True)
         rank = json.loads(Path(folder, "out").read_text())["ranks"][0]
     memory = (int(rank[f"peak_{kind}_bytes"]) / 2**20 for kind in ("allocated", "reserved"))
     times = (1e3 * rank["estimated_step_seconds"], 1e3 * rank["step"]["compute_seconds"])
-    for (name, real), ours in zip(REAL.items(), (*memory, *times), strict=True):
-        print(f"{name:16} real {real:9,.0f}  dry run {ours:9,.0f}  {ours / real - 1:+.1%}")
+    return (*memory, *times)
 
 
 if __name__ == "__main__":
-    main()
+    for (name, real), ours in zip(REAL.items(), measure(Path(sys.argv[1])), strict=True):
+        print(f"{name:16} real {real:9,.0f}  dry run {ours:9,.0f}  {ours / real - 1:+.1%}")
