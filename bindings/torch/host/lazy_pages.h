@@ -53,6 +53,8 @@ struct HostRegion {
 
   char* data;
   size_t bytes;
+  bool is_parameter = false;
+  // Its fills may be replaced by a pattern.
   bool holds_weights = false;
   // Whether Cover was called.
   bool covered = false;

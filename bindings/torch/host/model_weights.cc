@@ -27,7 +27,7 @@ std::function<bool()>& ConstructorTest() {
 
 // Before a random fill.
 bool ExpectWeights(HostRegion& region) {
-  if (!region.holds_weights && !Computing() &&
+  if (!region.holds_weights && !region.is_parameter && !Computing() &&
       weight_bytes + static_cast<int64_t>(region.bytes) > kReallyInitialisedBytes) {
     region.holds_weights = ConstructorTest()();
   }
@@ -78,6 +78,8 @@ bool UpdatePattern(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue>
       (before ? before->recipe : "") + *recipe, self.scalar_type(),
       before ? before->elements : region.PatternElements(self.scalar_type()),
       [&](const at::Tensor& values) {
+        // The sample is no weight itself.
+        const OrdinaryHostMemory ordinary;
         // Half-precision sampling is slow.
         const at::Tensor work =
             before ? before->Values().clone()
@@ -165,6 +167,7 @@ void Intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stac
 void MarkHostWeights(const at::Tensor& tensor) {
   HostRegion* region = HostRegion::Behind(tensor);
   if (region == nullptr || region->holds_weights || region->counted != nullptr) return;
+  region->is_parameter = true;
   const auto bytes = static_cast<Bytes>(region->bytes);
   if (HasRoomForValues(bytes)) {
     HeldValueBytes() += bytes;

@@ -170,7 +170,7 @@ def test_weights_that_a_layer_fills_itself_repeat_a_sample_and_data_does_not(car
             self.scaled = torch.nn.Parameter(torch.randn(2**26) * 0.02)
             self.cut = torch.nn.Parameter(torch.nn.init.trunc_normal_(torch.empty(2**26), std=0.1))
 
-    layer = Layer()
+    _, layer = nn.Linear(4096, 8191), Layer()
     for weight, deviation in (layer.scaled, 0.02), (layer.cut, 0.1):
         assert weight[:100_000].std().item() == pytest.approx(deviation, rel=0.02)
         assert torch.equal(weight[:1000], weight[2**25 :][:1000])

@@ -1,4 +1,4 @@
-"""Frameworks that are not on PyPI, against real cards. docs/megatron.md says how to install them."""
+"""Frameworks that are not on PyPI, against real cards. docs/megatron.md has their set-up."""
 
 import csv
 import os
