@@ -36,7 +36,7 @@ overlay_option = click.option(
 def parse_steps(context: click.Context, option: click.Parameter, text: str | None) -> Any:
     if text is None or text.strip().lower() == "auto":
         return text and "auto"
-    return click.IntRange(min=1).convert(text, option, context)
+    return click.IntRange(min=1)(text, option, context)
 
 
 def _check_load(_context: object, _option: object, text: str | None) -> str | None:
