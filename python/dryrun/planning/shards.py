@@ -23,8 +23,10 @@ def _hold(tensor: Tensor, is_held: bool) -> None:
 
 
 def _add_to_total(weight: Any) -> None:
-    weight.main_grad.add_(weight.grad)
-    weight.grad = None
+    # A product adds its own. Later releases of PyTorch call the hook all the same.
+    if weight.grad is not None:
+        weight.main_grad.add_(weight.grad)
+        weight.grad = None
 
 
 class Bucket:
