@@ -42,6 +42,8 @@ def dry_run(layout: Layout, options: session.Options) -> Trial:
         with session.simulate(place) as run:
             from dryrun.planning.stage import Stage
 
+            # PyTorch's flight recorder would warn each time that this process is another rank.
+            run.set_variable("TORCH_FR_BUFFER_SIZE", "0")
             times.append(Stage(layout, number).step())
         report = run.report
         report.ranks[0].stands_for = f"{rank}-{(number + 1) * layout.stage_cards - 1}"
