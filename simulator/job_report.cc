@@ -270,7 +270,7 @@ Report MergeProcesses(const std::vector<ProcessOutcome>& processes, const std::s
   SetJobOutcome(processes, error, job);
   Judge(job);
   job.set_nothing_ran(nothing_ran && job.outcome() != Report::DIED_OF_OUT_OF_MEMORY);
-  if (nothing_ran || job.outcome() >= Report::INTERRUPTED) job.set_fits(false);
+  if (nothing_ran || job.outcome() >= Report::INTERRUPTED || Refusals(job) > 0) job.set_fits(false);
   return job;
 }
 

@@ -227,9 +227,9 @@ Value Evaluator::Compute(const Expression& node, const Locals& locals) {
 }
 
 Value Evaluator::Named(absl::string_view name, const Locals& locals) {
-  for (auto local = locals.rbegin(); local != locals.rend(); ++local) {
-    if (local->first == name) return local->second;
-  }
+  const auto local = std::find_if(locals.rbegin(), locals.rend(),
+                                  [name](const auto& each) { return each.first == name; });
+  if (local != locals.rend()) return local->second;
   if (const auto found = known_.find(name); found != known_.end()) return found->second;
   Value value = definitions_.contains(name) ? Call(name, {}) : given_(name);
   return known_[name] = std::move(value);

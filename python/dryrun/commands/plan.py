@@ -36,7 +36,7 @@ def _choice(*names: str) -> click.Choice[str]:
     "--cards",
     type=click.IntRange(1, 2**16),
     metavar="N",
-    help="Find the best layouts for training on N cards, rather than the fewest cards.",
+    help="Find how best to train or serve on N cards, rather than the fewest cards.",
 )
 @click.option(
     "--global-batch",
@@ -67,13 +67,13 @@ def _choice(*names: str) -> click.Choice[str]:
     "--length",
     type=click.IntRange(2, 2**24),
     metavar="N",
-    help="Tokens in a sequence. Default: 2048, or the model's limit if that is less or it serves.",
+    help="Tokens in a sequence. Default: up to 2048. Serving: the model's limit.",
 )
 @click.option(
     "--dtype",
     type=_choice("bf16", "fp16", "fp32", "bfloat16", "float16", "float32", "w8a8"),
     default="bf16",
-    help="Of the weights, their gradients and AdamW's state. w8a8 is for serving.",
+    help="The type of the weights, gradients and AdamW's state. w8a8 is for serving.",
 )
 @click.option(
     "--mixed-precision", is_flag=True, help="Train fp32 weights, and only compute in --dtype."
@@ -104,11 +104,21 @@ def _choice(*names: str) -> click.Choice[str]:
     multiple=True,
     default=["910b3", "910b4", "910c", "a100-80gb"],
     metavar="NAME|FILE",
-    help="Repeat it to compare cards. Output files describe the first.",
+    help="Repeat it to compare cards; files describe the first. --cards and serving take one.",
 )
 @run.load_option
-@click.option("--ttft", type=_ABOVE_ZERO, metavar="MS", help="Serving: time to the first token.")
-@click.option("--tpot", type=_ABOVE_ZERO, metavar="MS", help="Serving: time for each later token.")
+@click.option(
+    "--ttft",
+    type=_ABOVE_ZERO,
+    metavar="MS",
+    help="Serving: the target for the median time to the first token.",
+)
+@click.option(
+    "--tpot",
+    type=_ABOVE_ZERO,
+    metavar="MS",
+    help="Serving: the target for the median time for each later token.",
+)
 @click.option(
     "--utilization",
     type=click.FloatRange(0, 1, min_open=True),

@@ -85,7 +85,9 @@ class _RunCommand(click.Command):
 @overlay_option
 @click.option("--cards", type=int, metavar="N", help="Run as torchrun would on N cards.")
 @click.option(
-    "--ranks", metavar="LIST", help="Ranks to simulate: 0,8-11. Default: those that differ."
+    "--ranks",
+    metavar="LIST",
+    help="Ranks to simulate: 0,8-11. Default: one of each group that does the same work.",
 )
 @click.option(
     "--steps",

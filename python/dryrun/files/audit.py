@@ -36,7 +36,8 @@ def _anything(_mode: int) -> bool:
     return True
 
 
-# For each path of an event: its position, its folder descriptor's, and the last three of Change.
+# For each path in an audit event: the index of its argument, the index of its dir_fd argument,
+# and the values of Change.follows, Change.writes and Change.applies_to.
 _PATHS: dict[str, list[tuple[int, int | None, bool, bool, Callable[[int], bool]]]] = {
     "open": [(0, None, True, True, _file_or_nothing)],
     "os.chmod": [(0, 2, True, False, bool)],

@@ -156,7 +156,8 @@ class _Builder:
         self._stores = [store for store in stores(state) if _takes_attribute(store, "user")]
         self._options = "userxattr"
         if trusted := [store for store in stores(state) if _takes_attribute(store, "trusted")]:
-            # These rename without copying, but leave no content that could be made real.
+            # redirect_dir and metacopy rename without copying, but leave the content out of the
+            # upper layer. --allow-writes needs that content, so it turns them off.
             copies = "off" if state.read("allowed") else "on"
             self._stores, self._options = trusted, f"redirect_dir={copies},metacopy={copies}"
 
@@ -206,7 +207,7 @@ class _Builder:
                 self._cover(point)
 
     def _rebuild(self, folder: str) -> None:
-        """Overlays a likeness of `folder`, and covers its entries one by one."""
+        """Overlays a stand-in for `folder`, then mounts each entry that was not copied into it."""
         paths = [os.path.join(folder, name) for name in disk.names_in(folder)]
         if len(paths) > _MOST_ENTRIES:
             raise UnavailableError(f"{folder} holds both a mount and {len(paths)} entries")

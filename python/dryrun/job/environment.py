@@ -1,7 +1,8 @@
 """What a job's processes inherit from its supervisor: one variable, and the folder that it names.
 
-The folder holds the settings, each process's record, and `startup/`. PYTHONPATH names that for its
-sitecustomize, and LD_PRELOAD for the library that restores all three variables at every exec.
+The folder holds the settings, each process's record, and `startup/`. PYTHONPATH points at
+`startup/`, so that Python loads our sitecustomize. LD_PRELOAD loads a library from there, which
+restores the job's variable, PYTHONPATH and LD_PRELOAD at every exec.
 """
 
 import ctypes

@@ -17,8 +17,8 @@ _POLL_SECONDS = 0.05
 _TRACEBACK_SECONDS = 0.5
 # For processes to leave their reports.
 _COLLECT_SECONDS = 10.0
-# How long all must be idle to show that nothing more will happen: when some may be asleep, and when
-# all that matter are at the step limit.
+# How long every process must be idle before the job counts as over. The shorter time applies once
+# every process that affects the verdict has reached the step limit.
 _QUIET_SECONDS, _BRIEF_QUIET_SECONDS = 3.0, 0.25
 # For a process at the step limit to run its handlers.
 _UNWIND_SECONDS = 10.0

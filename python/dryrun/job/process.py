@@ -141,7 +141,7 @@ class _Process:
 
     def _note_framework(self, _run: Run, _framework: Any) -> None:
         if not self._record.has_framework:
-            # Attaching again makes the announcement, which the job's helpers have been spared.
+            # Announce the dry run only when a framework loads, so that helper scripts stay quiet.
             self._run.announce()
             self._record.has_framework = True
             self._save()
@@ -166,7 +166,7 @@ class _Process:
         signal.default_int_handler(number, frame)
 
     def _reach_step_limit(self) -> None:
-        """Whatever goes wrong from now on comes of the steps that were not taken."""
+        """Records the outcome now, because any later error is caused by our stopping early."""
         if not self._record.at_step_limit:
             self._record.outcome, self._record.error = self._run.ending(StepLimitReached())
             self._record.at_step_limit = True

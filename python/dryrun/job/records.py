@@ -47,7 +47,7 @@ class Record:
     concluded: bool = False
     outcome: int = 0
     error: str = ""
-    # The same if it exits with 0, which shows that `sys.last_value` was an error that it survived.
+    # The outcome and error to use if it exits with 0, since `sys.last_value` was then not fatal.
     ending_without_error: tuple[int, str] = (0, "")
     # The host's cards that it sees, if a variable lists them.
     visible_cards: str = ""

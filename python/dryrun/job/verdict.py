@@ -90,7 +90,7 @@ def _skipped(settings: Settings) -> list[str]:
 
 
 def _stopping(record: Record, ending: Ending, at_step_limit: bool) -> tuple[int, str] | None:
-    """How a process counts that we stopped, and not its own job."""
+    """The outcome and error of a process that dryrun stopped, or None if it ended otherwise."""
     if record.at_step_limit:
         return record.outcome, record.error
     if record.concluded or record.pid not in ending.stopped:

@@ -27,9 +27,10 @@ from dryrun.patching import (
 
 _FIRST_GENERATION_910 = re.compile(r"Ascend910(Premium|Pro)?[AB]")
 _POOL_VARIABLE = "MS_ALLOC_CONF"
-# What MindSpore's native code is told, while os.environ keeps what the program set. At a level that
-# is none of its own, it launches kernels as on a real card, but looks for no other rank. The pool's
-# settings are for the simulator's pool. Fused kernels would bypass CANN's operator interface.
+# Values that only MindSpore's native code sees; os.environ keeps what the program set.
+# An unknown simulation level makes it launch kernels as on a real card, but seek no other rank.
+# The pool's settings are hidden from it, because the simulator's pool applies them instead.
+# Kernel fusion is off, because fused kernels would bypass the virtual CANN's operators.
 NATIVE_VARIABLES = {
     LEVEL_VARIABLE: "dryrun",
     _POOL_VARIABLE: "",
