@@ -31,8 +31,6 @@ class _Count:
     # Whether the last call of a model continued a KV cache.
     generates: bool = False
     may_train_later: bool = False
-    # The step since which this rank's memory has been settled.
-    settled_at: int | None = None
 
 
 _counts: "weakref.WeakKeyDictionary[runs.Run, _Count]" = weakref.WeakKeyDictionary()
@@ -142,27 +140,20 @@ def _is_done(run: runs.Run) -> bool:
 
 
 def _has_settled(run: runs.Run) -> bool:
-    count, step = _counts[run], run.simulator.progress()[0]
     # An optimizer that has yet to step shows that other steps are to come.
-    has_settled = run.simulator.has_settled() and not count.idle_optimizers
-    count.settled_at = (count.settled_at or step) if has_settled else None
-    peers = run.cluster.peers
+    has_settled = run.simulator.has_settled() and not _counts[run].idle_optimizers
+    peers, step = run.cluster.peers, run.simulator.progress()[0]
     if len(peers.simulated) == 1:
         return has_settled
-    # Ranks must stop together. A step after the last has settled, all have heard of it.
-    marks = {rank: run.scratch / f"settled-{run.cluster.name}-{rank}" for rank in peers.simulated}
-    if not has_settled:
-        marks[peers.rank].unlink(missing_ok=True)
-    elif count.settled_at == step:
-        marks[peers.rank].write_text(str(step))
-    try:
-        return all(int(mark.read_text()) < step for mark in marks.values())
-    except (FileNotFoundError, ValueError):
-        return False
+    # Ranks must stop together, so they go by the step before, which all of them have ended.
+    stem = f"settled-{run.cluster.name}"
+    if has_settled:
+        (run.scratch / f"{stem}-{peers.rank}-{step}").touch()
+    return all((run.scratch / f"{stem}-{rank}-{step - 1}").exists() for rank in peers.simulated)
 
 
 def _stop(run: runs.Run, count: _Count) -> NoReturn:
-    if count.settled_at:
+    if run.options.steps == "auto" and _has_settled(run):
         run.note(
             "settled",
             "Memory had settled: the last steps made the same requests, and the allocator was "

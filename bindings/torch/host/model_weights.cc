@@ -19,6 +19,7 @@ using torch::jit::Stack;
 // A model up to this size gets the very weights that a real run would, from the same seed.
 constexpr int64_t kReallyInitialisedBytes = 128 * kMiB;
 std::atomic<int64_t> weight_bytes = 0;
+constexpr int kSamples = 7;
 
 std::function<bool()>& ConstructorTest() {
   static auto* const test = new std::function<bool()>([] { return false; });
@@ -72,8 +73,11 @@ bool UpdatePattern(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue>
                  : !region.holds_weights) {
     return false;
   }
-  const std::optional<std::string> recipe = DescribeFill(handle, arguments);
+  std::optional<std::string> recipe = DescribeFill(handle, arguments);
   if (!recipe) return false;
+  // A constructor may draw again until it likes the values, so its draws take turns.
+  static std::atomic<int> draws = 0;
+  if (op.is_random && !region.is_parameter) *recipe += c10::str(" sample ", draws++ % kSamples);
   region.Cover(Pattern::Get(
       (before ? before->recipe : "") + *recipe, self.scalar_type(),
       before ? before->elements : region.PatternElements(self.scalar_type()),
@@ -166,8 +170,9 @@ void Intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stac
 
 void MarkHostWeights(const at::Tensor& tensor) {
   HostRegion* region = HostRegion::Behind(tensor);
-  if (region == nullptr || region->holds_weights || region->counted != nullptr) return;
+  if (region == nullptr) return;
   region->is_parameter = true;
+  if (region->holds_weights || region->counted != nullptr) return;
   const auto bytes = static_cast<Bytes>(region->bytes);
   if (HasRoomForValues(bytes)) {
     HeldValueBytes() += bytes;

@@ -16,8 +16,6 @@ from dryrun.reports.outputs import Outputs
 from dryrun.serving import load
 
 _MOST_CARDS = 16
-# So many times the concurrency are sent, so that the median request is past the first rush.
-_ROUNDS = 3
 # Beyond this a plan would take minutes.
 _MOST_OUTPUT_TOKENS = 5 * 10**6
 
@@ -95,9 +93,12 @@ def _load_for(text: str | None, engine: Engine) -> load.Load:
 
 
 def _share(wanted: load.Load, copies: int) -> load.Load:
+    # A few requests of a steady load would find the engine idle.
+    is_burst = not wanted.rate and wanted.requests == wanted.concurrency
+    fewest = 1 if is_burst else min(wanted.requests, load.Load.requests)
     return dataclasses.replace(
         wanted,
-        requests=math.ceil(wanted.requests / copies),
+        requests=max(math.ceil(wanted.requests / copies), fewest),
         rate=wanted.rate and wanted.rate / copies,
         concurrency=wanted.concurrency and math.ceil(wanted.concurrency / copies),
     )
@@ -124,7 +125,7 @@ def _try(deployment: Deployment, wanted: load.Load, targets: Targets) -> Any:
 
     @functools.cache
     def at_once(count: int) -> Any:
-        return serve(load.Load(_ROUNDS * count, wanted.input, wanted.output, concurrency=count))
+        return serve(load.Load(load.ROUNDS * count, wanted.input, wanted.output, concurrency=count))
 
     held = idle.kv_cache_tokens // (wanted.input + wanted.output)
     most = min(held, deployment.engine.sequences, wanted.concurrency or held)

@@ -44,6 +44,7 @@ class Settings:
 
     @property
     def load_served_mark(self) -> Path:
+        """Lists the processes that the engine descends from."""
         return self.folder / "load-served"
 
     def refuse(self, message: str) -> NoReturn:

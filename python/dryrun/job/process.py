@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from dryrun import _core, patching, session
 from dryrun.cluster.peers import SupervisedPeers
 from dryrun.errors import SetupError, StepLimitReached
-from dryrun.job import launchers, roll_call
+from dryrun.job import activity, launchers, roll_call
 from dryrun.job.environment import RANK_VARIABLE, Settings
 from dryrun.job.records import Place, Record
 from dryrun.patching import ACCURACY, Hook, Wrap, Wrapper
@@ -185,7 +185,8 @@ class _Process:
 
     def _end_job(self) -> None:
         self._conclude(None)
-        self._settings.load_served_mark.touch()
+        parents = activity.ancestors(os.getpid())
+        self._settings.load_served_mark.write_text(json.dumps(sorted(parents)))
         os.kill(self._settings.keeper, signal.SIGTERM)
         threading.Event().wait()
 

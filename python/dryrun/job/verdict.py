@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 import re
 import signal
 from typing import Any
@@ -48,7 +49,9 @@ def merge(settings: Settings, records: list[Record], ending: Ending) -> bytes:
         elif record.matters or record.file("report").exists() or _has_failed(part):
             parts.append(part)
     parts += [_merge_ranks(ranks, cards) for (_, cards), ranks in clusters.items()]
-    was_stopped = settings.load_served_mark.exists() or _was_stopped_while_serving(records, ending)
+    was_stopped = _was_ended_by_load(settings, records) or _was_stopped_while_serving(
+        records, ending
+    )
     if reason := _why_unfinished(settings, ending, was_stopped):
         parts.insert(0, _Part(run.own_report(_Report.INTERRUPTED, reason), "the job", 0, 0))
     parts = parts or [_Part(run.own_report(_Report.FINISHED, ""), "the command", 0, 0)]
@@ -61,6 +64,15 @@ def merge(settings: Settings, records: list[Record], ending: Ending) -> bytes:
     whole = _Report.FromString(report)
     figures.add_to(whole, settings.folder)
     return bytes(whole.SerializeToString())
+
+
+def _was_ended_by_load(settings: Settings, records: list[Record]) -> bool:
+    """False if that cut off other work, such as a second engine."""
+    if not settings.load_served_mark.exists():
+        return False
+    parents = json.loads(settings.load_served_mark.read_text() or "[]")
+    unfinished = (each for each in records if each.matters and not each.concluded)
+    return all(each.serves or each.pid in parents for each in unfinished)
 
 
 def _was_stopped_while_serving(records: list[Record], ending: Ending) -> bool:

@@ -1,10 +1,13 @@
 """Attaches the virtual card to PyTorch through its extension points."""
 
+import functools
+import inspect
 import os
 import re
 import sys
 import traceback
 from pathlib import Path
+from types import CodeType
 
 import torch
 
@@ -126,8 +129,15 @@ def _tag_parameter(_module: torch.nn.Module, _name: str, parameter: torch.Tensor
 
 
 def _is_in_constructor() -> bool:
-    return any(
-        frame.f_code.co_name == "__init__"
-        and isinstance(frame.f_locals.get("self"), torch.nn.Module)
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    """It goes by the code, because reading a frame's `self` would keep all its locals alive."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(code.co_name == "__init__" and _constructs_module(code) for code in codes)
+
+
+@functools.cache
+def _constructs_module(code: CodeType) -> bool:
+    kinds = [torch.nn.Module]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    constructors = (inspect.unwrap(kind.__init__) for kind in kinds)
+    return any(getattr(each, "__code__", None) == code for each in constructors)

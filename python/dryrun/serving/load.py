@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dryrun.serving.meter import Meter
 
 EXAMPLE = "requests=200,input=1024,output=256,rate=4"
+# So many times the concurrency are sent, so that the median request is past the first rush.
+ROUNDS = 3
 _LARGEST = {"requests": 10**5, "input": 2**24, "output": 2**24, "rate": 10**6, "concurrency": 10**5}
 
 
@@ -41,6 +43,7 @@ def parse(text: str) -> Load:
             raise ValueError(
                 f"a load's {name} must be above 0 and at most {_LARGEST[name]:,}, not {number!r}"
             )
+    fields.setdefault("requests", max(Load.requests, ROUNDS * fields.get("concurrency", 0)))
     return Load(**fields)  # type: ignore[arg-type]
 
 

@@ -36,10 +36,15 @@ class Meter:
             request.output += tokens
 
     def end(self, name: str) -> None:
-        """A request that was given up before any step is left out."""
-        if (request := self._open.pop(name, None)) and request.arrived < self.now:
+        if request := self._open.pop(name, None):
             request.ended = self.now
             self._ended.append(request)
+
+    def cut_short(self, name: str) -> None:
+        """A request that was given up before its first token is left out."""
+        if name in self._open and not self._open[name].output:
+            del self._open[name]
+        self.end(name)
 
     def describe(self, serving: Any, from_clients: bool) -> None:
         ended = self._ended

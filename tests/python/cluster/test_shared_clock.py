@@ -77,3 +77,22 @@ def test_the_trace_shows_all_ranks_and_who_waits(shell):
     assert names[wait["pid"]].startswith("rank0") and names[product["pid"]].startswith("rank1")
     assert wait["ts"] + wait["dur"] == pytest.approx(product["ts"] + product["dur"], abs=1)
     assert (shell.folder / "trace.rank1.json").exists()
+
+
+@pytest.mark.parametrize(("growth", "steps"), [(0, range(3, 8)), (1, [12])])
+def test_ranks_stop_together_once_all_have_settled(shell, growth, steps):
+    source = f"""
+        import torch
+        import torch.distributed as dist
+        dist.init_process_group()
+        weight = torch.zeros(2**20, device="npu", requires_grad=True)
+        optimizer = torch.optim.SGD([weight])
+        for step in range(12):
+            rows = 1 + {growth} * step * dist.get_rank()
+            weight.expand(rows, -1).exp().sum().backward()
+            dist.all_reduce(weight.grad)
+            optimizer.step()
+    """
+    result = shell.run(source, "--cards", "2", "--ranks", "all", "--steps", "auto")
+    assert result.status == 0 and int(result.report["steps"]) in steps, result.stderr
+    assert ("Memory had settled" in result.stderr) == (not growth)

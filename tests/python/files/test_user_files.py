@@ -174,6 +174,7 @@ def test_weights_that_a_layer_fills_itself_repeat_a_sample_and_data_does_not(car
     for weight, deviation in (layer.scaled, 0.02), (layer.cut, 0.1):
         assert weight[:100_000].std().item() == pytest.approx(deviation, rel=0.02)
         assert torch.equal(weight[:1000], weight[2**25 :][:1000])
+    assert not torch.equal(Layer().cut[:1000], layer.cut[:1000])
     data = torch.rand(2**25 + 2**21)
     assert not torch.equal(data[:1000], data[2**25 :][:1000])
 

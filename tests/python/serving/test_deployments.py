@@ -119,7 +119,13 @@ def test_copies_share_a_rate_and_a_queue_that_grows_will_not_do(shell):
     (alone,) = plan(shell, LLAMA, *options, "1", status=3)
     assert alone["shortfall"] == "cannot keep up"
     copy = next(each for each in plan(shell, LLAMA, *options, "8") if each["cards"] == 1)
-    assert (copy["shortfall"], int(copy["load"]["requests"])) == ("", 13)
+    assert not copy["shortfall"]
+    assert (
+        copy["load"]
+        == plan(shell, LLAMA, options[0], options[1].replace("=40", "=5"), *options[2:], "1")[0][
+            "load"
+        ]
+    )
 
 
 def test_a_number_of_requests_alone_comes_at_once(shell):

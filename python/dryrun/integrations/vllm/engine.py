@@ -74,7 +74,7 @@ class _Follower:
         before = set(self._scheduler.requests)
         result = original(*args, **kwargs)
         for name in (stopped := before - set(self._scheduler.requests)):
-            self._meter.end(name)
+            self._meter.cut_short(name)
         if stopped:
             self._save_when_due()
         return result
@@ -224,6 +224,8 @@ PATCHES = [
     Wrap(ACCURACY, "vllm.v1.engine.core:EngineCore.__init__", _start_engine, when=runs.on_npu),
     Wrap(ACCURACY, "vllm.v1.engine.core:EngineCoreProc._send_engine_dead", _announce_death),
     Wrap(ACCURACY, "vllm.v1.metrics.loggers:LoggingStatLogger.log", _keep_quiet),
+    # The parent of several servers.
+    Wrap(ACCURACY, "vllm.v1.utils:wait_for_completion_or_failure", _listen),
     Wrap(ACCURACY, "vllm.entrypoints.launcher:serve_http", _listen, releases="<0.30"),
     Wrap(ACCURACY, "vllm.entrypoints.launchers.launcher:serve_http", _listen, releases=">=0.30"),
 ]
