@@ -77,3 +77,12 @@ def test_a_real_torch_npu_is_kept_out_of_a_run_and_never_shadowed(shell):
 def test_one_process_simulates_one_kind_of_card(card):
     with pytest.raises(Exception, match="new process"), dryrun.simulate("h100"):
         pass
+
+
+def test_operators_alone_do_not_import_dynamo(shell):
+    result = shell.run("""
+        import sys, torch
+        (torch.randn(512, 512, device="npu") * 2).relu()
+        assert "torch._dynamo" not in sys.modules
+    """)
+    assert result.status == 0, result.stderr

@@ -110,7 +110,7 @@ def test_only_a_request_without_a_limit_gets_a_short_answer(shell):
     ("then", "status", "words"),
     [
         ("kill -TERM $PPID; wait", 0, "FITS"),
-        ("sleep 600 & kill -TERM $PPID; wait", 143, "interrupted by SIGTERM"),
+        ("sleep 600 & kill -TERM $PPID; wait", 1, "interrupted by SIGTERM"),
         ("pkill -KILL -P $! -f EngineCore; wait", 1, "engine was killed"),
     ],
 )

@@ -8,6 +8,7 @@ from dryrun.pytorch.patches import (
     cuda,
     distributed,
     dlpack,
+    meta_kernels,
     models,
     sharding,
     sharding_speed,
@@ -26,6 +27,7 @@ _ALWAYS = (
     cuda,
     compiler,
     dlpack,
+    meta_kernels,
 )
 MODULES = (*_ALWAYS, transfer)
 

@@ -101,7 +101,7 @@ class _Watch:
         given, own = _caches_in(kwargs), self._caches_kept_by(model)
         # In training the same keys and values are activations.
         if not torch.is_grad_enabled():
-            for tensor in _tensors_in([given, own, _caches_in(result)], _DEEPEST_NESTING + 2):
+            for tensor in _tensors_in([*given, *own, *_caches_in(result)]):
                 native.module.tag(tensor, native.module.Category.KV_CACHE)
         # Single tokens after a prompt are no news.
         if inputs and not any(self._is_continued(cache) for cache in given):
@@ -160,13 +160,18 @@ def _caches_in(fields: Any) -> list[Any]:
     return [item for key, item in items if item is not None and _CACHE.fullmatch(str(key))]
 
 
-def _tensors_in(value: Any, depth: int) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth:
-        fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        for item in value if isinstance(value, tuple | list) else list(fields.values()):
-            yield from _tensors_in(item, depth - 1)
+def _tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
+    """It runs for every token, and a cache is usually both an argument and a result."""
+    for _ in range(_DEEPEST_NESTING + 2):
+        level, values = {id(value): value for value in values}, []
+        for value in level.values():
+            if isinstance(value, torch.Tensor):
+                yield value
+            elif isinstance(value, tuple | list):
+                values += value
+            else:
+                fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+                values += fields.values()
 
 
 _watch = _Watch()
