@@ -13,7 +13,7 @@ from dryrun.errors import SetupError
 from dryrun.planning import model
 from dryrun.planning.layouts import Job
 from dryrun.planning.search import Search
-from dryrun.reports import layouts
+from dryrun.reports import columns, layouts
 from dryrun.reports.outputs import Outputs
 
 _USUAL_LENGTH = 2048
@@ -70,8 +70,7 @@ def _render(report: Any, search: Search, runs: int) -> str:
     headings, *rows = layouts.rows(report)
     fitting = sum(row.fits for row in report.layouts)
     rows = [headings, *rows[:fitting][:_FITS_SHOWN], *rows[fitting:][:_MISSES_SHOWN]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["", *("  ".join(map(str.rjust, row, widths)) for row in rows), "", layouts.LEGEND]
+    lines = ["", *columns.align(rows), "", layouts.LEGEND]
     lines.append(
         f"Of {len(search.layouts)} layouts, arithmetic left {runs} to dry-run. A fit leaves "
         f"{_core.format_bytes(search.margin)} of the card's "

@@ -12,6 +12,7 @@ from dryrun import _core, session
 from dryrun.errors import SetupError
 from dryrun.planning import batching, model
 from dryrun.planning.deployment import Deployment, Engine
+from dryrun.reports import columns
 from dryrun.reports.outputs import Outputs
 from dryrun.serving import load
 
@@ -173,8 +174,7 @@ def _render(tried: list[Any], engine: Engine, cards: int | None) -> str:
                 each.shortfall or "will do",
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    lines = columns.align(rows)
     lines += [
         "",
         "The cards share each layer. Weights are for one card, and FULL LENGTH is how many of the "

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dryrun import _core, messages
+from dryrun.reports import columns
 from dryrun.search import limit
 
 
@@ -13,8 +14,7 @@ def render(answers: Sequence[limit.Answer]) -> str:
     title = "FEWEST CARDS" if name == limit.CARDS else f"LARGEST {name.upper()}"
     rows = [["CARD", title, "NEEDS", "CAPACITY", "STEP (ESTIMATE)", "LIMIT"]]
     rows += [_row(search, answer.report) for search, answer in zip(searches, answers, strict=True)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = columns.align(rows, str.ljust)
     lines += dict.fromkeys(note for search in searches for note in search.notes)
     return "\n".join(lines)
 
