@@ -2,7 +2,8 @@
 
 Run it with the Python of an environment that is set up as docs/megatron.md says. The scripts read
 tokenizers, data and checkpoints under /data/ci, which is not public. That prefix is replaced by a
-folder with tokenizers of the same sizes, random tokens and no checkpoint. Nothing else changes.
+folder with tokenizers of the same sizes, random tokens and no checkpoint, and an option that
+insists on a checkpoint is dropped. Nothing else changes.
 """
 
 import argparse
@@ -79,14 +80,15 @@ def write_inputs(script: str, root: Path) -> None:
             path.write_text(json.dumps({word: number for number, word in enumerate(words)}))
         elif name.endswith("merges.txt"):
             path.write_text("#version: 0.2\n")
-        elif "/hf/" in name:
+        elif "/hf/" in name or "/mg/" in name:
             write_tokenizer(path, size)
 
 
 def run(row: Row, checkout: Path, logs: Path, seconds: int) -> tuple[float | None, str]:
     """The error of the rank whose peak is furthest off, and the rest of the case's table row."""
     path = checkout / row["script"]
-    script, log = path.read_text(), logs / f"{row['case']}.log"
+    script = path.read_text().replace("--exit-on-missing-checkpoint", "")
+    log = logs / f"{row['case']}.log"
     report = log.with_suffix(".json")
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as root, log.open("w") as output:
