@@ -39,7 +39,7 @@ def run(command, folder):
 
 
 def without_figures(text):
-    return " ".join(re.sub(r"(?<=[\s=+(])[\d.,]+\b", "N", text).split())
+    return " ".join(re.sub(r"(?<![^\s=+(])[\d.,]+\b", "N", text).split())
 
 
 @pytest.mark.parametrize(
