@@ -45,6 +45,13 @@ def write_tokens(prefix: Path) -> None:
     Path(f"{prefix}.idx").write_bytes(b"".join(index))
 
 
+def write_texts(path: Path) -> None:
+    import pandas
+
+    text = " ".join(f"w{number}" for number in range(DOCUMENT_TOKENS))
+    pandas.DataFrame({"text": [text] * DOCUMENTS}).to_parquet(path)
+
+
 def write_sentencepiece(path: Path, size: int) -> None:
     from sentencepiece import sentencepiece_model_pb2 as schema
 
@@ -62,7 +69,9 @@ def write_tokenizer(folder: Path, size: int) -> None:
 
     folder.mkdir(exist_ok=True)
     words = tokenizers.models.WordLevel({f"w{number}": number for number in range(size)}, "w0")
-    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w2", "pad_token": "w0"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
@@ -74,6 +83,8 @@ def write_inputs(script: str, root: Path) -> None:
         size = next((n for word, n in VOCABULARIES.items() if word in name), USUAL_VOCABULARY)
         if name.endswith("_document"):
             write_tokens(path)
+        elif name.endswith(".parquet"):
+            write_texts(path)
         elif name.endswith(".model"):
             write_sentencepiece(path, size)
         elif name.endswith("vocab.json"):
