@@ -180,7 +180,8 @@ def plan(
     most = 1 if recipe["sharding"] == "none" else max_cards
     program = Program.python("-m", _PROGRAM, json.dumps(recipe))
     counts = [1 << power for power in range(most.bit_length())]
-    answers = limit.search(limit.Question(program, options, limit.CARDS, counts), devices, outputs)
+    question = limit.Question(program, options, limit.CARDS, counts, may_overlap=True)
+    answers = limit.search(question, devices, outputs)
     status = limit.exit_status(answers)
     if status == 1:
         click.echo(answers[0].output, err=True)

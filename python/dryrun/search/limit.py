@@ -1,15 +1,15 @@
 """Searches for one value's limit on each kind of card, showing the probes as they end."""
 
+import contextlib
 import dataclasses
-import functools
 import os
 import pickle
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from dryrun import _core, messages, runs, session
 from dryrun.errors import SetupError
@@ -32,6 +32,8 @@ class Question:
     name: str
     values: Sequence[int]
     share_imports: bool = True
+    # Two runs of a user's program might want the same port or file.
+    may_overlap: bool = False
 
     def at(self, device: str, value: int) -> tuple[Program, session.Options]:
         cards = value if self.name == CARDS else self.options.cards
@@ -56,14 +58,18 @@ def search(question: Question, devices: Sequence[str], outputs: Outputs) -> list
     kinds = {device: _check(question, device) for device in devices}
     _stop_by_interrupt()
     answers: dict[str, Answer] = {}
-    # PyTorch can simulate only one kind of card in a process.
-    for kind in dict.fromkeys(kinds.values()):
-        files = {
-            device: dataclasses.replace(outputs, json=None) if device == devices[0] else Outputs()
-            for device in devices
-            if kinds[device] == kind
-        }
-        answers |= _in_own_process(question, files)
+    with contextlib.ExitStack() as stack:
+        waiting: list[Callable[[], dict[str, Answer]]] = []
+        # PyTorch can simulate only one kind of card in a process.
+        for kind in dict.fromkeys(kinds.values()):
+            files = {device: Outputs() for device in devices if kinds[device] == kind}
+            if devices[0] in files:
+                files[devices[0]] = dataclasses.replace(outputs, json=None)
+            waiting.append(stack.enter_context(_in_own_process(question, files, bool(waiting))))
+            if not question.may_overlap:
+                answers |= waiting.pop()()
+        for wait in waiting:
+            answers |= wait()
     report = messages.Report.FromString(answers[devices[0]].report)
     for device in kinds:
         report.searches.add().MergeFromString(answers[device].search)
@@ -99,9 +105,16 @@ def _check(question: Question, device: str) -> str:
     return str(run.profile.device_type)
 
 
-def _in_own_process(question: Question, files: dict[str, Outputs]) -> dict[str, Answer]:
-    def work(mailbox: IO[bytes]) -> None:
+@contextlib.contextmanager
+def _in_own_process(
+    question: Question, files: dict[str, Outputs], holds_progress: bool
+) -> Iterator[Callable[[], dict[str, Answer]]]:
+    """Gives a function that waits for the answers, and then shows any progress that was held."""
+
+    def work() -> None:
         _stop_by_interrupt()
+        if holds_progress:
+            os.dup2(progress.fileno(), 2)
         # As torchrun does. OpenMP's threads do not survive a fork, and small values need none.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         result: object
@@ -113,18 +126,25 @@ def _in_own_process(question: Question, files: dict[str, Outputs]) -> dict[str, 
         pickle.dump(result, mailbox)
         mailbox.flush()
 
-    with tempfile.TemporaryFile() as mailbox:
-        with forks.forked(functools.partial(work, mailbox)) as child:
-            while not forks.has_exited(child):
-                pass
+    def wait() -> dict[str, Answer]:
+        while not forks.has_exited(child):
+            pass
+        progress.seek(0)
+        sys.stderr.write(progress.read())
         mailbox.seek(0)
         if not mailbox.peek():
             raise SetupError("the search's own process died; --fresh keeps libraries out of it")
-        mailbox.seek(0)
         result: dict[str, Answer] | SetupError = pickle.load(mailbox)
-    if isinstance(result, SetupError):
-        raise result
-    return result
+        if isinstance(result, SetupError):
+            raise result
+        return result
+
+    with (
+        tempfile.TemporaryFile() as mailbox,
+        tempfile.TemporaryFile("w+", errors="replace") as progress,
+        forks.forked(work) as child,
+    ):
+        yield wait
 
 
 def _search(question: Question, device: str, outputs: Outputs, earlier: list[Any]) -> Answer:
