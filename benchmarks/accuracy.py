@@ -8,7 +8,6 @@ import csv
 import functools
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import pages
 import profile_requests
 
 ROOT = Path(__file__).parent.parent
@@ -88,8 +88,6 @@ def main() -> None:
         return
     # The NVIDIA recordings are from releases that keep cuBLAS's workspace.
     os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
-    page = ROOT / "docs/accuracy.md"
-    text = page.read_text()
     tables = {"programs": programs(FIGURES)}
     if GROUND_TRUTH.is_dir():
         tables["traces"] = traces()
@@ -97,10 +95,7 @@ def main() -> None:
     else:
         print(f"skipped the traces and profiles: {GROUND_TRUTH} is missing", file=sys.stderr)
     for name, content in tables.items():
-        print(content)
-        before, marker, after = text.partition(f"<!-- {name} -->\n")
-        text = before + marker + content + re.sub(r"\A(\|.*\n)*", "", after)
-    page.write_text(text)
+        pages.write_table("accuracy", name, content)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pages
 import profile_requests
 from profile_requests import PROFILES, REBUILT
 
@@ -50,7 +51,7 @@ def main() -> None:
             lines.append(row(name, "none", []))
             for source in filter(None, (OTHER.get(name), name)):
                 lines.append(row(name, source, [Path(scratch, source)]))
-    print("\n".join(lines))
+    pages.write_table("accuracy", "calibration", "\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import pages
 import torch
 import transformers
 
@@ -29,6 +30,12 @@ LLAMA_3_8B = {
     "use_cache": False,
 }
 TIMED_STEPS = {"dryrun": 60, "dryrun-jit": 60, "fake": 5, "memtracker": 2}
+LABELS = {
+    "dryrun": "dryrun",
+    "dryrun-jit": "dryrun, recording compilations",
+    "fake": "FakeTensorMode",
+    "memtracker": "FakeTensorMode with MemTracker",
+}
 
 
 def build(device: str) -> tuple[Any, Any, Callable[[], None]]:
@@ -100,11 +107,11 @@ def host_memory() -> None:
 
 def compare() -> None:
     seconds = {}
-    for name in TIMED_STEPS:
+    for name, label in LABELS.items():
         command = [sys.executable, __file__, name]
         seconds[name] = float(subprocess.run(command, capture_output=True, check=True).stdout)
-        print(f"{name:<12}{seconds[name]:9.4f} s a step{seconds[name] / seconds['dryrun']:9.2f}x")
-    print("targets: fake 20x, memtracker 200x, dryrun-jit (records compilations) under 1.10x")
+        ratio = seconds[name] / seconds["dryrun"]
+        pages.write_row("performance", "step", label, f"{seconds[name]:.3g}", f"{ratio:.3g}")
     host_memory()
 
 

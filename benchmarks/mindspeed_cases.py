@@ -16,7 +16,6 @@ import struct
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -102,7 +101,6 @@ def run(row: Row, checkout: Path, logs: Path, seconds: int) -> tuple[float | Non
     script = path.read_text().replace("--exit-on-missing-checkpoint", "")
     log = logs / f"{row['case']}.log"
     report = log.with_suffix(".json")
-    started = time.monotonic()
     with tempfile.TemporaryDirectory() as root, log.open("w") as output:
         write_inputs(script, Path(root))
         command = ["timeout", str(seconds), "dryrun", "run", "--steps", "2", "--json", report]
@@ -120,13 +118,13 @@ def run(row: Row, checkout: Path, logs: Path, seconds: int) -> tuple[float | Non
     real, peak = max(pairs, key=lambda pair: abs(pair[1] / pair[0] - 1))
     step = json.loads(report.read_text()).get("throughput", {}).get("step_seconds", 0)
     real_step = float(row["median_step_ms"] or "nan")
-    return peak / real - 1, (
-        f"{real:,.0f} | {peak:,.0f} | {peak / real - 1:+.2%} | {real_step:,.0f}, {1e3 * step:,.0f} "
-        f"| {time.monotonic() - started:.0f}"
-    )
+    error = peak / real - 1
+    return error, f"{real:,.0f} | {peak:,.0f} | {error:+.2%} | {real_step:,.0f}, {1e3 * step:,.0f}"
 
 
 def main() -> None:
+    import pages
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="of MindSpeed-LLM, at c77308a14bfc")
     parser.add_argument("cases", nargs="*", help="only those whose names have one of these")
@@ -145,11 +143,10 @@ def main() -> None:
             and not row["case"].startswith("tune_")
             and any(word in row["case"] for word in options.cases or [""])
         ]
-    print("| Case | Real, MiB | Dry run | Error | Step, ms: real, estimate | Took, s |")
     errors = []
     for row in rows:
         error, cells = run(row, options.checkout.resolve(), options.logs.resolve(), options.seconds)
-        print(f"| {row['case']} | {cells} |", flush=True)
+        pages.write_row("megatron", "cases", row["case"], cells)
         errors += [] if error is None else [abs(error)]
     print(f"{len(errors)} of {len(rows)} ran; median error {statistics.median(errors or [0]):.2%}")
 

@@ -130,5 +130,10 @@ def table(profiles: Path) -> str:
 
 
 if __name__ == "__main__":
+    import pages
+
     profiles = Path(sys.argv[1]) if sys.argv[1:] else PROFILES
-    print(table(profiles) if profiles.is_dir() else f"skipped: {profiles} is missing")
+    if profiles.is_dir():
+        pages.write_table("step-time", "kernels", table(profiles))
+    else:
+        print(f"skipped: {profiles} is missing")

@@ -1,6 +1,6 @@
 """Times what people wait for, each beside a floor that is measured in the same run.
 
-Usage: waiting.py [CASE...]
+Usage: waiting.py [WORD...], for the cases whose labels have one.
 """
 
 import resource
@@ -10,6 +10,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import pages
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 DRYRUN = ("-m", "dryrun")
@@ -75,7 +77,7 @@ def start() -> tuple[float, float, str]:
 def initialiser() -> tuple[float, float, str]:
     own = dry(LAYERS.format("Own"))
     most = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
-    return own, dry(LAYERS.format("Usual")), f"nn.Linear's; at most {most:.2f} GiB on the host"
+    return own, dry(LAYERS.format("Usual")), f"`nn.Linear`'s; the host holds {most:.1f} GiB"
 
 
 def token() -> tuple[float, float, str]:
@@ -85,7 +87,23 @@ def token() -> tuple[float, float, str]:
 
 def plan() -> tuple[float, float, str]:
     planning = seconds(*DRYRUN, "plan", EXAMPLES / "llama-3-8b.json", times=1)
-    return planning, seconds(*DRYRUN, "run", EXAMPLES / "llama_train.py", times=1), "one run"
+    return (
+        planning,
+        seconds(*DRYRUN, "run", EXAMPLES / "llama_train.py", times=1),
+        "one run of the Llama example",
+    )
+
+
+def layouts(model: str) -> tuple[float, float, str]:
+    options = ("--cards", 64, "--length", 4096, "--global-batch", 512)
+    planning = seconds(*DRYRUN, "plan", EXAMPLES / f"{model}.json", *options, times=1)
+    return planning, seconds("-c", "import torch"), "`import torch`"
+
+
+def fit() -> tuple[float, float, str]:
+    job = (EXAMPLES / "llama_train.py", "--lora", "--batch")
+    search = seconds(*DRYRUN, "fit", "--vary", "batch=1..512", *job, "{batch}", times=1)
+    return search, seconds(*DRYRUN, "run", *job, 1, times=1), "one run of it"
 
 
 def page() -> tuple[float, float, str]:
@@ -97,8 +115,21 @@ def page() -> tuple[float, float, str]:
     return many - none, few - none, "a tenth of the tensors, both less an empty run"
 
 
+CASES = {
+    "A script of three operators": start,
+    "A model that fills 12.5 GiB of its own weights": initialiser,
+    "One generated token of Llama-3-8B": token,
+    "`plan` for Llama-3-8B on four kinds of card": plan,
+    "`plan --cards 64` for Qwen3-30B-A3B": lambda: layouts("qwen3-30b-a3b"),
+    "`plan --cards 64` for Qwen2.5-72B": lambda: layouts("qwen2.5-72b"),
+    "`fit` of Llama-3-8B with LoRA, over batches 1..512": fit,
+    "`--html` with 300,000 live tensors": page,
+}
+
 if __name__ == "__main__":
-    for case in (start, initialiser, token, plan, page):
-        if case.__name__ in (sys.argv[1:] or [case.__name__]):
+    for label, case in CASES.items():
+        if any(word in label for word in sys.argv[1:] or [""]):
             ours, floor, what = case()
-            print(f"{case.__name__}: {ours:.3g} s, {ours / floor:.2f} times {what}", flush=True)
+            pages.write_row(
+                "performance", "waits", label, f"{ours:.3g}", f"{ours / floor:.1f}", what
+            )

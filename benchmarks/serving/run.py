@@ -5,6 +5,7 @@ Usage: run.py [WORD...], for the cases whose names have one. `make serving` call
 
 import json
 import re
+import runpy
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ import client
 import models
 import psutil
 
+write_row = runpy.run_path(str(Path(__file__).parents[1] / "pages.py"))["write_row"]
 DRYRUN = [sys.executable, "-m", "dryrun"]
 # The model, its cards, and further flags.
 SERVERS = {
@@ -74,7 +76,7 @@ def serve(folder: Path, cards: int, flags: str) -> str:
         job.send_signal(signal.SIGTERM)
         tokens = int(finish(job, folder)["kv_cache_tokens"])
     error = int(planned(folder, cards, "requests=1,rate=1")["kv_cache_tokens"]) / tokens - 1
-    return f"{seconds:.0f} s, {host / 2**30:.2f} GiB of host; {tokens:,} tokens, plan {error:+.2%}"
+    return f"{cards} | {seconds:.0f} | {host / 2**30:.2f} | {tokens:,} | {error:+.2%}"
 
 
 def offer(folder: Path, cards: int, load: str, real: float | None) -> str:
@@ -83,19 +85,19 @@ def offer(folder: Path, cards: int, load: str, real: float | None) -> str:
     engine, seconds = finish(job, folder)["load"], time.monotonic() - began
     plan = planned(folder, cards, load)["load"]
     parts = [
-        f"{name} {1e3 * engine[name]['p50']:.1f} ms (plan {1e3 * plan[name]['p50']:.1f})"
+        f"{1e3 * engine[name]['p50']:,.1f} ({1e3 * plan[name]['p50']:,.1f})"
         for name in ("first_token", "each_later_token")
     ]
-    return f"{seconds:.0f} s; {', '.join(parts)}" + (f"; real {real}" if real else "")
+    return f"`{load}` | {seconds:.0f} | {' | '.join(parts)} | {real or ''}"
 
 
 if __name__ == "__main__":
     began = time.monotonic()
     subprocess.run([sys.executable, "-c", "from vllm import LLM"], capture_output=True, check=False)
     print(f"importing vLLM: {time.monotonic() - began:.0f} s", flush=True)
-    for cases, measure in (SERVERS, serve), (LOADS, offer):
+    for table, cases, measure in ("servers", SERVERS, serve), ("loads", LOADS, offer):
         for name, (model, *settings) in cases.items():
             if any(word in name for word in sys.argv[1:] or [""]):
                 with tempfile.TemporaryDirectory() as folder:
                     result = measure(models.write(model, Path(folder)), *settings)
-                print(f"{name}: {result}", flush=True)
+                write_row("serving", table, name, result)
