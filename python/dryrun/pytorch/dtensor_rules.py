@@ -81,7 +81,7 @@ def _by_rows(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             else Replicate()
             for placement in split
         ]
-        return tensor.redistribute(mesh, placements).to_local()
+        return tensor.detach().redistribute(mesh, placements).to_local()
 
     def from_local(tensor: torch.Tensor) -> Any:
         # A result of lower rank is a weight's gradient, or a mask that only this rank reads.

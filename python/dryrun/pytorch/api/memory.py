@@ -212,6 +212,12 @@ class use_mem_pool(contextlib.ContextDecorator):
         self._pool._users -= 1
         runs.current().simulator.end_pool(self._index, self._pool.id[1])
 
+    @staticmethod
+    def __wrapped__(pool: MemPool, device: Device = None) -> Iterator[None]:
+        """In PyTorch 2.14 this is made from a generator, which Dynamo looks up as it loads."""
+        with use_mem_pool(pool, device):
+            yield
+
 
 def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str, Any]]:
     segments = snapshots.to_pytorch(runs.current().simulator.snapshot(False))["segments"]

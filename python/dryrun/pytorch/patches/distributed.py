@@ -241,6 +241,19 @@ def _stage(original: Wrapper, stage: Any, /, *args: Any, **kwargs: Any) -> None:
     runs.current().cluster.peers.invite(ranks, for_values=False, is_pipeline=True)
 
 
+def _fork_on_npu(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    devices = kwargs.get("devices")
+    kinds = {getattr(each, "type", None) for each in devices} if isinstance(devices, list) else ()
+    if kinds == {"npu"} and "device_type" not in kwargs:
+        kwargs["device_type"] = "npu"
+        runs.current().warn(
+            "fork_rng",
+            "PyTorch 2.12's fork_rng, which its pipelines call, asks CUDA about an NPU. A real "
+            "job fails there unless its torch_npu or framework mends that.",
+        )
+    return original(*args, **kwargs)
+
+
 def _destroy_groups() -> None:
     if dist.is_initialized() and runs.current().cluster.groups_made:
         dist.destroy_process_group()
@@ -299,4 +312,5 @@ PATCHES = [
         _greet_in_one_dtype,
         releases="==2.9.*",
     ),
+    Wrap(ACCURACY, "torch.random:fork_rng", _fork_on_npu, releases="==2.12.*", when=runs.on_npu),
 ]

@@ -152,7 +152,23 @@ def _with_long_targets(original: Wrapper, /, *args: Any) -> Any:
     return original(*(each.long() if is_narrow(each) else each for each in args))
 
 
+def _scatter_by_int32(
+    original: Wrapper, name: str, tensor: Any, index: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    """CANN takes such indices, and torch_npu does not make PyTorch's check."""
+    if index.dtype == torch.int32:
+        index = torch.empty(index.shape, dtype=torch.int64, device="meta")
+    original(name, tensor, index, *args, **kwargs)
+
+
 PATCHES = [
+    Wrap(
+        ACCURACY,
+        "torch._meta_registrations:scatter_gather_dtype_check",
+        _scatter_by_int32,
+        releases="<2.8",
+        when=runs.on_npu,
+    ),
     *(
         Wrap(ACCURACY, target, _with_long_targets, copies=False)
         for target in (
