@@ -220,6 +220,14 @@ void Deliver(const Exchange& exchange, const Contributions& received, const Memb
   if (exchange.outputs.empty()) return;
   const ContentsLock lock;
   std::ranges::for_each(exchange.outputs, EndAwaiting);
+  // Without the root, the length of its pickle would be whatever the buffer held.
+  const bool has_root =
+      exchange.kind == Collective::kBroadcast || exchange.kind == Collective::kScatter;
+  if (has_root && HoldsPickles(c10::kByte)) {
+    const int root = group.ranks[exchange.peer];
+    TORCH_CHECK(received.values.contains(root), "these objects come from rank ", root,
+                ", which is not simulated; run it too, with `dryrun run --ranks`");
+  }
   Combiner combiner(exchange, received, group);
   const at::Tensor result = AreKept(exchange.outputs) ? combiner.Combine() : at::Tensor();
   const bool known = result.defined() && result.numel() == Elements(exchange.outputs);

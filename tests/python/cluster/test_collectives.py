@@ -27,6 +27,13 @@ def npu(values, **options):
     return torch.tensor(values, device="npu", **options)
 
 
+@pytest.mark.parametrize("backend", ["gloo", "hccl"])
+@pytest.mark.parametrize("collective", [dist.broadcast_object_list, dist.scatter_object_list])
+def test_objects_from_a_rank_that_does_not_run_are_an_error(backend, collective):
+    with joined(8, backend=backend), pytest.raises(RuntimeError, match="from rank 3, which is not"):
+        collective([None], src=3)
+
+
 def test_variables_are_torchruns_and_go_with_the_run():
     names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"]
     with joined(20, ranks="17"):

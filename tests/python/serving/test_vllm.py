@@ -38,6 +38,7 @@ def test_a_start_up_is_that_of_a_real_card(shell):
 def test_one_rank_stands_for_a_quantised_mixture_of_experts(shell):
     write_model("qwen3-30b-a3b-w8a8", shell.folder / "model", num_hidden_layers=2)
     result = shell.run(GENERATE.format("tensor_parallel_size=4, enable_expert_parallel=True"))
+    assert "Error ignored" not in result.stdout + result.stderr
     assert result.status == 0, result.stdout + result.stderr
     (rank,), (engine,) = result.report["ranks"], result.report["serving"]
     assert rank["stands_for"] == "0-3"

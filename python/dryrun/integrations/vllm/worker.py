@@ -72,6 +72,13 @@ def _make_queue(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     return None if runs.current().cluster.stands_for_all else original(*args, **kwargs)
 
 
+def _share_a_node(original: Wrapper, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It would ask each rank to open shared memory."""
+    if runs.current().cluster.stands_for_all:
+        return [True] * group.size()
+    return original(group, *args, **kwargs)
+
+
 def _skip_weights(_original: Wrapper, /, *_: Any, **__: Any) -> None:
     runs.current().note(
         "weights_not_read",
@@ -147,6 +154,7 @@ PATCHES = [
     Wrap(ACCURACY, "vllm.v1.executor.abstract:Executor.get_class", _choose_executor, **_ON_NPU),
     Wrap(ACCURACY, f"{_EXECUTOR}._init_executor", _start_alone, **_ON_NPU),
     Wrap(ACCURACY, f"{_QUEUE}.create_from_process_group", _make_queue, **_ON_NPU),
+    Wrap(ACCURACY, "vllm.distributed.parallel_state:in_the_same_node_as", _share_a_node, **_ON_NPU),
     Wrap(ACCURACY, f"{_LOADER}.load_weights", _skip_weights, **_ON_NPU),
     Wrap(ACCURACY, f"{_LOADER}.download_model", _skip_weights, **_ON_NPU),
     Wrap(SAFETY, "vllm_ascend.cpu_binding:bind_cpus", _skip_binding),
