@@ -109,12 +109,12 @@ def _check(question: Question, device: str) -> str:
 def _in_own_process(
     question: Question, files: dict[str, Outputs], holds_progress: bool
 ) -> Iterator[Callable[[], dict[str, Answer]]]:
-    """Gives a function that waits for the answers, and then shows any progress that was held."""
+    """Gives a function that waits for the answers, and meanwhile shows progress that was held."""
 
     def work() -> None:
         _stop_by_interrupt()
         if holds_progress:
-            os.dup2(progress.fileno(), 2)
+            os.dup2(os.open(progress.name, os.O_WRONLY | os.O_APPEND), 2)
         # As torchrun does. OpenMP's threads do not survive a fork, and small values need none.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         result: object
@@ -127,10 +127,10 @@ def _in_own_process(
         mailbox.flush()
 
     def wait() -> dict[str, Answer]:
-        while not forks.has_exited(child):
-            pass
-        progress.seek(0)
-        sys.stderr.write(progress.read())
+        has_exited = False
+        while not has_exited:
+            has_exited = forks.has_exited(child)
+            sys.stderr.write(progress.read())
         mailbox.seek(0)
         if not mailbox.peek():
             raise SetupError("the search's own process died; --fresh keeps libraries out of it")
@@ -141,7 +141,7 @@ def _in_own_process(
 
     with (
         tempfile.TemporaryFile() as mailbox,
-        tempfile.TemporaryFile("w+", errors="replace") as progress,
+        tempfile.NamedTemporaryFile("r", errors="replace") as progress,
         forks.forked(work) as child,
     ):
         yield wait
