@@ -28,10 +28,10 @@ def npu(values, **options):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "hccl"])
-@pytest.mark.parametrize("collective", [dist.broadcast_object_list, dist.scatter_object_list])
+@pytest.mark.parametrize("collective", ["broadcast_object_list", "scatter_object_list"])
 def test_objects_from_a_rank_that_does_not_run_are_an_error(backend, collective):
     with joined(8, backend=backend), pytest.raises(RuntimeError, match="from rank 3, which is not"):
-        collective([None], src=3)
+        getattr(dist, collective)([None], src=3)
 
 
 def test_variables_are_torchruns_and_go_with_the_run():
