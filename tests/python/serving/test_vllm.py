@@ -82,8 +82,9 @@ def test_a_load_takes_the_cards_time_and_the_plan_agrees(shell):
     )
     # Four layers and the output table, at the 1.25 TB a second of real products with few rows.
     reading = 2 * 4096 * (4 * (3 * 14336 + 2 * 4096 + 2 * 1024) + 128256) / 1.25e12
+    # A step also has up to 200 small kernels, of some 5 microseconds each.
     for each in found:
-        assert 1 < each["load"]["each_later_token"]["p50"] / reading < 1.3
+        assert reading < each["load"]["each_later_token"]["p50"] < reading + 1e-3
 
 
 def test_a_model_that_is_too_large_does_not_fit(shell):
