@@ -42,7 +42,7 @@ ENVIRONMENTS = {
     "2.7": Environment("3.10", ("torch==2.7.1", "transformers==4.57.*")),
     "2.9": Environment("3.12", ("torch==2.9.*",)),
     "2.10": Environment("3.11", ("torch==2.10.*",)),
-    "2.10-cpu": Environment("3.12", conda=("pytorch-cpu=2.10", "torchvision=*=cpu*")),
+    "2.10-cpu": Environment("3.12", conda=("pytorch-cpu=2.10", "torchvision * cpu*")),
     "2.12": Environment("3.12", ("torch==2.12.*",)),
     "2.14": Environment("3.13", ("torch==2.14.*",)),
     "2.16": Environment("3.11", ("torch==2.16.*",)),
