@@ -81,6 +81,7 @@ def _install(device_type: str) -> None:
     native.module.set_constructor_test(_is_in_constructor)
     if device_type == "npu":
         npu.install()
+        compat.let_gather_take_int32()
     _core.add_framework_folder(f"{Path(torch.__file__).parent}{os.sep}")
     for folder in _LIBRARY_FOLDERS:
         _core.add_library_folder(f"{Path(torch.__file__).parent / folder}{os.sep}")

@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import types
 import unittest.mock
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -59,6 +60,23 @@ def prepare_meta_kernels() -> None:
     """They import Dynamo at first use. Before 2.9 that import fails inside an operator."""
     if RELEASE < (2, 9):
         importlib.import_module("torch._dynamo")
+
+
+def let_gather_take_int32() -> None:
+    """CANN takes such indices. Before 2.8 PyTorch's Meta kernel does not."""
+    if RELEASE >= (2, 8):
+        return
+
+    def gather(source: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
+        if index.dtype == torch.int32:
+            index = torch.empty(index.shape, dtype=torch.int64, device="meta")
+        return torch._meta_registrations.meta_gather(source, dim, index, sparse_grad)
+
+    torch.library._impls.discard("aten/gather/Meta")
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _libraries[-1].impl("gather", gather, "Meta")
 
 
 @contextlib.contextmanager

@@ -123,6 +123,7 @@ ACCEPTED = [
     ("910b3", lambda: x(4).lerp(x(4), torch.tensor(0.5, dtype=float64))),
     ("910b3", lambda: x(4, dtype=float64).clone()),
     ("910b3", lambda: x(4, 4).scatter_(1, x(4, 1, dtype=int32), 0.0)),
+    ("910b3", lambda: x(4, 4).requires_grad_().gather(1, x(4, 1, dtype=int32)).sum().backward()),
     ("910b3", lambda: torch._foreach_exp([x(4, dtype=int64)])),
     ("910b3", lambda: F.cross_entropy(x(2, 4), x(2, dtype=int32))),
     ("910b3", lambda: F.cross_entropy(x(2, 4), x(2, dtype=torch.uint8))),
