@@ -28,6 +28,8 @@ _NATIVE = Path(_core.__file__).parent / "_native"
 _SOURCES = _NATIVE / "src"
 _BINDINGS = _SOURCES / "bindings/torch"
 _TORCH = Path(torch.__file__).parent
+# conda-forge's PyTorch has its headers with those of the whole environment.
+_HEADERS = (_TORCH if (_TORCH / "include/ATen").is_dir() else _TORCH.parents[3]) / "include"
 # PyTorch's headers cost more than our code, so the sources compile as two files of about equal
 # cost, the same on every machine. Each compiler needs about 2 GiB.
 _UNITS = (
@@ -48,8 +50,8 @@ def compiler_flags() -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *compat.pybind11_flags(),
         f"-I{_SOURCES}",
-        f"-isystem{_TORCH / 'include'}",
-        f"-isystem{_TORCH / 'include/torch/csrc/api/include'}",
+        f"-isystem{_HEADERS}",
+        f"-isystem{_HEADERS / 'torch/csrc/api/include'}",
         f"-isystem{sysconfig.get_path('include')}",
     ]
 
