@@ -62,15 +62,19 @@ def prepare_meta_kernels() -> None:
         importlib.import_module("torch._dynamo")
 
 
+def widen_index(index: torch.Tensor) -> torch.Tensor:
+    """CANN takes int32 indices. Before 2.8 the Meta kernels of gather and scatter do not."""
+    if index.dtype == torch.int32:
+        return torch.empty(index.shape, dtype=torch.int64, device="meta")
+    return index
+
+
 def let_gather_take_int32() -> None:
-    """CANN takes such indices. Before 2.8 PyTorch's Meta kernel does not."""
     if RELEASE >= (2, 8):
         return
 
     def gather(source: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
-        if index.dtype == torch.int32:
-            index = torch.empty(index.shape, dtype=torch.int64, device="meta")
-        return torch._meta_registrations.meta_gather(source, dim, index, sparse_grad)
+        return torch._meta_registrations.meta_gather(source, dim, widen_index(index), sparse_grad)
 
     torch.library._impls.discard("aten/gather/Meta")
     _libraries.append(torch.library.Library("aten", "IMPL"))

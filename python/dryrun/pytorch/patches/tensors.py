@@ -15,7 +15,7 @@ from dryrun.patching import (
     Wrap,
     Wrapper,
 )
-from dryrun.pytorch import formats, native
+from dryrun.pytorch import compat, formats, native
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 
@@ -155,10 +155,7 @@ def _with_long_targets(original: Wrapper, /, *args: Any) -> Any:
 def _scatter_by_int32(
     original: Wrapper, name: str, tensor: Any, index: Any, /, *args: Any, **kwargs: Any
 ) -> None:
-    """CANN takes such indices, and torch_npu does not make PyTorch's check."""
-    if index.dtype == torch.int32:
-        index = torch.empty(index.shape, dtype=torch.int64, device="meta")
-    original(name, tensor, index, *args, **kwargs)
+    original(name, tensor, compat.widen_index(index), *args, **kwargs)
 
 
 PATCHES = [
