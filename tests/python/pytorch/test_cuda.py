@@ -123,5 +123,7 @@ def test_questions_about_the_card_need_no_driver(facts):
     # Flash attention takes no mask.
     assert facts["flash"] == [True, False] and facts["efficient"]
     assert (facts["blas"], facts["shared"]) == (32 * MIB, 227 * 1024)
-    # A wheel may ship with a later minor release than it was built with.
+    # The wheel of 2.9 ships a later minor release than it was built with, which is what we report.
+    if not torch.__version__.startswith("2.9."):
+        assert facts["cudnn"] == torch.backends.cudnn.version()
     assert (facts["cudnn"] or 0) // 10000 == (torch.backends.cudnn.version() or 0) // 10000
