@@ -100,12 +100,6 @@ def layouts(model: str) -> tuple[float, float, str]:
     return planning, seconds("-c", "import torch"), "`import torch`"
 
 
-def fit() -> tuple[float, float, str]:
-    job = (EXAMPLES / "llama_train.py", "--lora", "--batch")
-    search = seconds(*DRYRUN, "fit", "--vary", "batch=1..512", *job, "{batch}", times=1)
-    return search, seconds(*DRYRUN, "run", *job, 1, times=1), "one run of it"
-
-
 def page() -> tuple[float, float, str]:
     with tempfile.TemporaryDirectory() as folder:
         none, few, many = (
@@ -122,7 +116,6 @@ CASES = {
     "`plan` for Llama-3-8B on four kinds of card": plan,
     "`plan --cards 64` for Qwen3-30B-A3B": lambda: layouts("qwen3-30b-a3b"),
     "`plan --cards 64` for Qwen2.5-72B": lambda: layouts("qwen2.5-72b"),
-    "`fit` of Llama-3-8B with LoRA, over batches 1..512": fit,
     "`--html` with 300,000 live tensors": page,
 }
 
