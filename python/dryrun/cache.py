@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import platformdirs
@@ -17,6 +18,14 @@ def folder() -> Path:
 def machine() -> str:
     """Part of every key, because unlike hosts and containers may share a home folder."""
     return f"{platform.machine()} {os.confstr('CS_GNU_LIBC_VERSION')}"
+
+
+def lock(path: Path) -> AbstractContextManager[object]:
+    """Keeps two processes from building at once."""
+    import filelock  # Only a build should wait for this import.
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(path)
 
 
 def seal(library: Path) -> None:

@@ -141,7 +141,9 @@ class Run:
     @functools.cached_property
     def scratch(self) -> Path:
         """A folder that goes away with the run."""
-        return self._job_folder or Path(tempfile.mkdtemp(prefix="dryrun-")).resolve()
+        # Anywhere else, an outer run would protect what native code writes there from removal.
+        within = _runs[0].scratch if _runs and _runs[0] is not self else None
+        return self._job_folder or Path(tempfile.mkdtemp(prefix="dryrun-", dir=within)).resolve()
 
     def begin(self) -> bool:
         """Makes this the run in force. Returns whether it is inside no other."""

@@ -101,8 +101,10 @@ def run_until_exit(level: int) -> None:
         used = run.simulator.progress()[2] > 0
         # An interactive session keeps the last error that it survived.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        text = _core.render_text(run.finish(error))
+        final = run.finish(error)
         if run.in_own_process and (used or not is_child):
-            sys.stderr.write(text)
+            # Judged as a job, a process that used no card does not fit.
+            verdict = final if used else _core.merge_processes([(final, "python", 0, 0)], "")
+            sys.stderr.write(_core.render_text(verdict))
 
     atexit.register(report)

@@ -170,7 +170,8 @@ void RequestLog::WriteAddress(Tag tag, Address address) {
   Write(tag, (address - std::exchange(last_address_, address)) / kMinBlock);
 }
 
-// Zigzag coding keeps small negative values short.
+// Zigzag coding keeps small negative values short. With its tag a value may pass 64 bits, which
+// protobuf's varints do not hold.
 void RequestLog::Write(Tag tag, int64_t value) {
   if (full()) return;
   const uint64_t zigzag = (static_cast<uint64_t>(value) << 1) ^ static_cast<uint64_t>(value >> 63);

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import dryrun
+from dryrun import files
 
 USES_THE_CARD = "print(torch.ones(2, device='npu').device)"
 
@@ -86,3 +87,18 @@ def test_operators_alone_do_not_import_dynamo(shell):
         assert "torch._dynamo" not in sys.modules
     """)
     assert result.status == 0, result.stderr
+
+
+def test_a_lasting_run_that_used_no_card_does_not_fit(shell):
+    result = shell.python("-c", "import dryrun; dryrun.set_simulation()")
+    assert "NOTHING RAN" in result.stderr
+    assert "FITS" not in result.stderr
+
+
+def test_a_run_inside_another_leaves_no_scratch_folder():
+    with dryrun.simulate():
+        with dryrun.simulate() as inner:
+            torch.npu.memory._record_memory_history()
+            assert any(inner.scratch.iterdir())
+        with files.bypassed():
+            assert not inner.scratch.exists()

@@ -14,8 +14,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import filelock
-
 from dryrun import cache, releases
 from dryrun.errors import SetupError
 from dryrun.mindspore.cann import cann
@@ -146,8 +144,7 @@ def _build(package: Path) -> Path:
     if _is_whole(folder):
         return folder
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):
+        with cache.lock(folder.with_suffix(".lock")):
             if not _is_whole(folder):
                 _check_symbols(package, intercepted)
                 _check_libraries(package, callers)

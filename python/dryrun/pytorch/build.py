@@ -3,7 +3,8 @@
 A PyTorch extension works only with the release it was compiled for, and an isolated wheel build
 cannot know which that will be. The cache key covers PyTorch, Python, the machine and our sources,
 so any mismatch ends in a rebuild, and so does a damaged file. `python -m dryrun.pytorch.build` does
-the work ahead of time.
+the work ahead of time. `torch.utils.cpp_extension` is not used: it goes by timestamps, and keeps a
+lock file that blocks every later build if one is killed.
 """
 
 import hashlib
@@ -17,7 +18,6 @@ import sysconfig
 from pathlib import Path
 from types import ModuleType
 
-import filelock
 import torch
 
 from dryrun import _core, cache, toolchain
@@ -73,8 +73,7 @@ def build() -> Path:
     if cache.is_whole(library):
         return library
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / "build.lock"):
+        with cache.lock(folder / "build.lock"):
             if not cache.is_whole(library):
                 _compile(folder / "npu-dryrun-build", library)
     except OSError as error:
