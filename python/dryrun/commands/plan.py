@@ -19,6 +19,7 @@ from dryrun.search import limit, table
 # Starts the notes in which the planned job describes itself.
 NOTE = "Planned job: "
 _PROGRAM = "dryrun.commands.planned_program"
+_IMPORTS = ("torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils")
 _NOT_WITH_CARDS = "mode batch dtype mixed_precision checkpointing sharding lora_rank max_cards"
 _FOR_SERVING = "load ttft tpot utilization batched_tokens"
 _NOT_FOR_SERVING = """global_batch tokens mixed_precision checkpointing sharding lora_rank max_cards
@@ -180,7 +181,9 @@ def plan(
     most = 1 if recipe["sharding"] == "none" else max_cards
     program = Program.python("-m", _PROGRAM, json.dumps(recipe))
     counts = [1 << power for power in range(most.bit_length())]
-    question = limit.Question(program, options, limit.CARDS, counts, may_overlap=True)
+    question = limit.Question(
+        program, options, limit.CARDS, counts, may_overlap=True, imports=_IMPORTS
+    )
     answers = limit.search(question, devices, outputs)
     status = limit.exit_status(answers)
     if status == 1:

@@ -16,7 +16,7 @@ from dryrun.errors import SetupError
 from dryrun.job import forks
 from dryrun.job.program import Program
 from dryrun.reports.outputs import Outputs
-from dryrun.search.probe import Result, probe
+from dryrun.search.probe import Result, import_ahead, probe
 from dryrun.search.strategy import Measurement, Strategy
 
 CARDS = "cards"
@@ -34,6 +34,8 @@ class Question:
     share_imports: bool = True
     # Two runs of a user's program might want the same port or file.
     may_overlap: bool = False
+    # Modules that the program is known to need. They load once, before its first run.
+    imports: Sequence[str] = ()
 
     def at(self, device: str, value: int) -> tuple[Program, session.Options]:
         cards = value if self.name == CARDS else self.options.cards
@@ -119,6 +121,8 @@ def _in_own_process(
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         result: object
         try:
+            if question.imports:
+                import_ahead(question.imports, next(iter(files)))
             earlier: list[Any] = []
             result = {device: _search(question, device, files[device], earlier) for device in files}
         except SetupError as error:

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import gc
+import importlib
 import os
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,17 @@ def probe(
             result = wait_for_result()
         outputs.write_files(result.report, result.errors)
         return Result(messages.Report.FromString(result.report), _end_of(output))
+
+
+def import_ahead(names: Sequence[str], device: str) -> None:
+    """Spares the first probe importing them beside this process. It will report what fails."""
+    with (
+        _muted_but_alive(Path(os.devnull)),
+        contextlib.suppress(Exception),
+        session.simulate(session.Options(device=device)),
+    ):
+        for name in names:
+            importlib.import_module(name)
 
 
 def _end_of(output: Path) -> str:
