@@ -10,6 +10,8 @@ import multiprocessing
 import time
 from typing import Any
 
+import pages
+
 import dryrun
 
 TEXT = """A lighthouse keeper climbs the stairs each evening to trim the lamp. Ships far out at sea
@@ -62,13 +64,20 @@ def main() -> None:
         ) as pool:
             results.append(pool.submit(measure, mode, args).result())
     cpu, computed, plain = results
-    print(f"same tokens: {computed['tokens'] == cpu['tokens']}; guesses: {computed['guesses']}")
     apart = max(abs(a - b) for a, b in zip(cpu["losses"], computed["losses"], strict=True))
-    print(f"losses {cpu['losses'][0]:.4f} to {cpu['losses'][-1]:.4f}, apart by at most {apart:.1e}")
-    print(f"peak allocated and reserved: {computed['peaks']} with, {plain['peaks']} without")
+    ends = f"{cpu['losses'][0]:.3f} to {cpu['losses'][-1]:.3f}"
+    same = {True: "the same", False: "**different**"}
+    for label, result in {
+        "Generated tokens, against the CPU's": same[computed["tokens"] == cpu["tokens"]],
+        "Losses, against the CPU's": f"{ends}, within {apart:.1e}",
+        "Peaks, against a plain dry run's": same[computed["peaks"] == plain["peaks"]],
+        "Guesses that were read": computed["guesses"],
+    }.items():
+        pages.write_row("accuracy", "computed", label, result)
     for part, seconds in computed["seconds"].items():
         own = cpu["seconds"][part]
-        print(f"{part}: {seconds:.2f} s, the CPU {own:.2f} s: {seconds / own:.2f} (target: 1.5)")
+        cells = f"{own:.1f}", f"{seconds:.1f}", f"{seconds / own:.2f}"
+        pages.write_row("performance", "computed", part, *cells)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,11 @@ An operator agrees if all the samples that the card takes do. A guessed value is
 import argparse
 import collections
 import itertools
+import sys
 import warnings
 from typing import Any
 
+import pages
 import torch
 from operator_sweep import moved
 from torch.testing._internal.common_methods_invocations import op_db
@@ -112,10 +114,10 @@ def main() -> None:
                 if found != AGREES:
                     print(f"{op.full_name}: {found}", flush=True)
     total = counts[AGREES] + counts["differs"]
-    print(f"left out: {counts[REFUSED]} {REFUSED}, {counts[UNCOMPARABLE]} {UNCOMPARABLE}")
-    print(
-        f"{counts[AGREES]} of {total} operators agree: {counts[AGREES] / total:.1%} (target: 99%)"
-    )
+    left_out = ", ".join(f"{counts[why]} {why}" for why in (REFUSED, UNCOMPARABLE) if counts[why])
+    print(f"{counts[AGREES]} of {total} operators agree (target: 99%); left out: {left_out}")
+    if not sys.argv[1:]:
+        pages.write_rate("operators", "Values, with `--compute`", counts[AGREES], total, left_out)
 
 
 if __name__ == "__main__":

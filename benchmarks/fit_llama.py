@@ -1,18 +1,18 @@
 """Times `dryrun fit` on Llama-3-8B with LoRA over batches 1..512, beside one plain dry run.
 
-Usage: python benchmarks/fit_llama.py [--fresh]
+It checks each answer by separate runs. The target is 30 s.
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import pages
+
 SCRIPT = Path(__file__).resolve().parents[1] / "examples/llama_train.py"
-TARGET_SECONDS = 30
 
 
 def timed(*arguments: object) -> tuple[float, dict]:
@@ -25,15 +25,12 @@ def timed(*arguments: object) -> tuple[float, dict]:
 
 for length in (2048, 128):
     job = [SCRIPT, "--lora", "--length", length, "--batch"]
-    before = os.times()
-    seconds, found = timed("fit", *sys.argv[1:], "--vary", "batch=1..512", *job, "{batch}")
-    cpu_seconds = sum(os.times()[2:4]) - sum(before[2:4])
+    seconds, found = timed("fit", "--vary", "batch=1..512", *job, "{batch}")
     best = found["best_value"]
     plain_seconds, at_best = timed("run", *job, best)
-    agrees = at_best["fits"] and not timed("run", *job, best + 1)[1]["fits"]
-    print(
-        f"{length} tokens: batch {best} from {len(found['searches'][0]['probes'])} probes in "
-        f"{seconds:.1f} s (target {TARGET_SECONDS}; {cpu_seconds:.1f} s of CPU), "
-        f"{seconds / plain_seconds:.1f} times one run; "
-        f"separate runs {'agree' if agrees else 'DISAGREE'}"
-    )
+    if not at_best["fits"] or timed("run", *job, best + 1)[1]["fits"]:
+        sys.exit(f"separate runs disagree with the answer, {best}")
+    label = f"`fit` for Llama-3-8B with LoRA, {length:,} tokens"
+    floor = f"one run; it makes {len(found['searches'][0]['probes'])} probes of batches 1..512"
+    ratio = f"{seconds / plain_seconds:.1f}"
+    pages.write_row("performance", "waits", label, f"{seconds:.3g}", ratio, floor)

@@ -2,6 +2,7 @@
 
 import timeit
 
+import pages
 import torch
 
 import dryrun
@@ -17,10 +18,12 @@ def nanoseconds(tensor: torch.Tensor, depth: int = 26) -> float:
 
 
 with dryrun.simulate():
-    host = nanoseconds(torch.ones(()))
-    print(f"CPU tensor {host:6.0f} ns")
-    exact = torch.arange(4, device="npu").sum()
-    guessed = torch.randn(4096, 4096, device="npu").sum()
-    for name, tensor in (("exact", exact), ("guessed", guessed)):
-        time = nanoseconds(tensor)
-        print(f"{name:<10} {time:6.0f} ns {time / host:5.1f}x (target: under 10x)")
+    tensors = {
+        "On the CPU": torch.ones(()),
+        "On the card, with a known value": torch.arange(4, device="npu").sum(),
+        "On the card, with a guess": torch.randn(4096, 4096, device="npu").sum(),
+    }
+    times = {label: nanoseconds(tensor) for label, tensor in tensors.items()}
+for label, time in times.items():
+    ratio = time / times["On the CPU"]
+    pages.write_row("performance", "reads", label, f"{time:.0f}", f"{ratio:.1f}")

@@ -7,7 +7,15 @@ import sys
 import time
 from typing import Any
 
-CASES = ("plain", "cast", "deepcopy", "workers", "save")
+import pages
+
+CASES = {
+    "plain": "Nothing",
+    "cast": "It is first cast to bfloat16",
+    "deepcopy": "It is first deep-copied",
+    "workers": "DataLoader's workers fork",
+    "save": "It is saved afterwards",
+}
 
 
 def run(case: str) -> None:
@@ -40,7 +48,8 @@ def run(case: str) -> None:
             torch.save(model.cpu().state_dict(), "model.pt")
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     seconds = time.perf_counter() - started
-    print(f"{case:<10}{seconds:5.1f} s {host:5.2f} GiB on the host {on_card:6.1f} GiB on the card")
+    cells = f"{seconds:.1f}", f"{host:.2f} GiB", f"{on_card:.1f} GiB"
+    pages.write_row("performance", "large", CASES[case], *cells)
 
 
 if __name__ == "__main__":

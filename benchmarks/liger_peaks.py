@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import pages
 import torch
 from programs.liger import PROGRAMS, Program, leaf
 
@@ -94,10 +95,10 @@ def main() -> None:
             verdict = "" if abs(errors[-1]) <= TOLERANCE else "  MISS"
             print(f"{label:56} {card:10} {real:11.3f} {ours:11.3f} MiB {errors[-1]:+8.3%}{verdict}")
     close = sum(abs(error) <= TOLERANCE for error in errors)
-    print(
-        f"{len(rows)} rows, {len(errors)} rebuilt, {close} within {TOLERANCE:.1%}: "
-        f"{close / max(len(errors), 1):.1%} of those rebuilt"
-    )
+    left_out = f"{len(rows) - len(errors)} that were not rebuilt"
+    print(f"{close} of {len(errors)} rows are within {TOLERANCE:.1%}; left out: {left_out}")
+    if not options.kernels:
+        pages.write_rate("liger", f"Within {TOLERANCE:.1%}", close, len(errors), left_out)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import csv
 import statistics
 import sys
 
+import pages
 import torch
 from liger_peaks import CARDS, TABLE, Row, card_of, program_of
 from programs.liger import PROGRAMS
@@ -51,7 +52,8 @@ def main() -> None:
     for (kernel, card), found in errors.items():
         print(f"{kernel:34} {card:10} {len(found):3} rows, median {statistics.median(found):+.0%}")
     every = [abs(error) for found in errors.values() for error in found]
-    print(f"{len(every)} of {len(rows)} rows; median error {statistics.median(every):.1%}")
+    cells = f"{len(every)} of {len(rows)}", f"{statistics.median(every):.1%}"
+    pages.write_row("accuracy", "times", "Liger Kernel's programs on NVIDIA cards", *cells)
     print("Left out:", dict(left_out))
 
 

@@ -101,8 +101,8 @@ def host_memory() -> None:
             for _ in range(steps):
                 step()
             peaks.append(peak_mib())
-    print(f"host memory above the imports: {peaks[0] - imported:.0f} MiB (target: under 1,024)")
-    print(f"growth from 100 to 1,000 steps: {peaks[1] / peaks[0] - 1:.2%} (target: under 5%)")
+    cells = f"{peaks[0] - imported:.0f} MiB", f"{peaks[1] / peaks[0] - 1:.1%}"
+    pages.write_row("performance", "step memory", "dryrun", *cells)
 
 
 def compare() -> None:

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -117,9 +118,23 @@ def run(row: Row, checkout: Path, logs: Path, seconds: int) -> tuple[float | Non
     ]
     real, peak = max(pairs, key=lambda pair: abs(pair[1] / pair[0] - 1))
     step = json.loads(report.read_text()).get("throughput", {}).get("step_seconds", 0)
-    real_step = float(row["median_step_ms"] or "nan")
+    real_step = f"{float(row['median_step_ms']):,.0f}" if row["median_step_ms"] else "none"
     error = peak / real - 1
-    return error, f"{real:,.0f} | {peak:,.0f} | {error:+.2%} | {real_step:,.0f}, {1e3 * step:,.0f}"
+    return error, f"{real:,.0f} | {peak:,.0f} | {error:+.2%} | {real_step}, {1e3 * step:,.0f}"
+
+
+def summarise(pages: Any) -> None:
+    """From the page's rows, so that the cases can be run a few at a time."""
+    rows = pages.read_rows("accuracy", "cases")
+    ran = [row for row in rows if row[3].endswith("%")]
+    errors = [abs(float(row[3].removesuffix("%"))) for row in ran]
+    cells = f"{len(ran)} of {len(rows)}", f"{statistics.median(errors):.1f}%"
+    close = sum(error < 2 for error in errors)
+    pages.write_row("accuracy", "mindspeed", "Peak allocated memory", *cells, close)
+    steps = [row[4].replace(",", "").split() for row in ran if "none" not in row[4]]
+    errors = [abs(float(ours) / float(real) - 1) for real, ours in steps]
+    cells = f"{len(steps)} of {len(rows)}", f"{statistics.median(errors):.1%}"
+    pages.write_row("accuracy", "times", "The steps of MindSpeed-LLM's jobs", *cells)
 
 
 def main() -> None:
@@ -143,12 +158,10 @@ def main() -> None:
             and not row["case"].startswith("tune_")
             and any(word in row["case"] for word in options.cases or [""])
         ]
-    errors = []
     for row in rows:
-        error, cells = run(row, options.checkout.resolve(), options.logs.resolve(), options.seconds)
-        pages.write_row("megatron", "cases", row["case"], cells)
-        errors += [] if error is None else [abs(error)]
-    print(f"{len(errors)} of {len(rows)} ran; median error {statistics.median(errors or [0]):.2%}")
+        _, cells = run(row, options.checkout.resolve(), options.logs.resolve(), options.seconds)
+        pages.write_row("accuracy", "cases", row["case"], cells)
+    summarise(pages)
 
 
 if __name__ == "__main__":

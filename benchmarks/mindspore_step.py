@@ -17,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import pages
+
 EXAMPLE = str(Path(__file__).parents[1] / "examples/train_ms.py")
 SMALL = ["--layers=4", "--vocabulary=8000"]
 LARGE = {"7B": [], "65B": ["--layers=80", "--width=8192", "--hidden=22016"]}
@@ -67,16 +69,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("bare").write_text(NO_WORKSPACES)
-        rows = {"import mindspore": (*measure("-c", "import mindspore")[:2], [])}
+        rows = {}
         seconds, resident, log = measure(script, "--own")
         peaks = list(map(int, re.findall(r"fragments\): (\d+)M", log)))
-        rows["0.9B, MindSpore's own"] = seconds, resident, peaks
-        rows["0.9B, dryrun"] = dry_run("bare", SMALL, MS_ALLOC_CONF="enable_vmm:False")
+        rows["0.9B | MindSpore's own"] = seconds, resident, peaks
+        rows["0.9B | `dryrun`"] = dry_run("bare", SMALL, MS_ALLOC_CONF="enable_vmm:False")
         for name, model in LARGE.items():
-            rows[f"{name}, dryrun"] = dry_run("910b3", model)
-    print(f"{'two steps':<24}{'seconds':>8}{'/ own':>7}{'host MiB':>10}  peak MiB without, with")
+            rows[f"{name} | `dryrun`"] = dry_run("910b3", model)
     for name, (taken, resident, peaks) in rows.items():
-        print(f"{name:<24}{taken:>8.1f}{taken / seconds:>7.2f}{resident:>10}  {peaks or ''}")
+        sizes = (f"{size:,} MiB" for size in (resident, *peaks))
+        times = f"{taken:.1f}", f"{taken / seconds:.2f}"
+        pages.write_row("performance", "mindspore", name, *times, *sizes)
 
 
 if __name__ == "__main__":

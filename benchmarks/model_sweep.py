@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pages
 import torch
 import torchvision
 import transformers
@@ -158,12 +159,23 @@ def main() -> None:
         del model
     gc.freeze()
     for family, step, names in (
-        ("causal LMs", language_model_step, list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)),
-        ("classifiers", classifier_step, torchvision.models.list_models(torchvision.models)),
+        (
+            "causal LMs of transformers",
+            language_model_step,
+            list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+        ),
+        (
+            "classifiers of torchvision",
+            classifier_step,
+            torchvision.models.list_models(torchvision.models),
+        ),
     ):
         chosen = [name for name in names if name in (args.names or names)]
         counts = collections.Counter(judge(step, n, args.device, args.verbose) for n in chosen)
         print(f"{len(chosen)} {family}:", ", ".join(f"{n} {v}" for v, n in counts.most_common()))
+        if not args.names and args.device == parser.get_default("device"):
+            cells = (counts[each] for each in ("pass", "refused", "broken on the CPU too", "fail"))
+            pages.write_row("accuracy", "models", family, len(chosen), *cells)
     gc.unfreeze()
 
 

@@ -3,9 +3,11 @@ the CPU's. An operator passes if all its samples do, forward and backward."""
 
 import argparse
 import itertools
+import sys
 import warnings
 from typing import Any
 
+import pages
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree
@@ -95,6 +97,9 @@ def main() -> None:
                 print(f"{op.full_name}: {failure}")
     passed, total = outcomes.count(""), len(outcomes) - outcomes.count(None)
     print(f"{passed} of {total} operators agree with the CPU: {passed / total:.1%} (target: 95%)")
+    if not sys.argv[1:]:
+        left_out = f"{outcomes.count(None)} with no sample that the CPU runs"
+        pages.write_rate("operators", "Shapes, dtypes and strides", passed, total, left_out)
 
 
 if __name__ == "__main__":

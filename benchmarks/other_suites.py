@@ -21,6 +21,7 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+import pages
 import psutil
 import pytest
 import torch
@@ -182,9 +183,9 @@ def run_file(path: Path, args: argparse.Namespace, folder: Path, settled: set[st
 
 def judge(suite: str, outcome: str, cause: str, is_private: bool) -> str:
     if suite == "torch_npu" and (is_private or PRIVATE.search(cause)) and outcome != SKIPPED:
-        return "uses a private name"
+        return "using a private name"
     if suite == "op-plugin" and MISSING_OPERATOR.search(cause):
-        return "needs an operator that is not simulated"
+        return "needing an operator that is not simulated"
     return outcome
 
 
@@ -237,8 +238,11 @@ def main() -> None:
                 if outcome not in (PASSED, SKIPPED):
                     print(f"{path.name}::{test}: {outcome}: {result[1]}", flush=True)
     passed, total = counts[PASSED], counts.pop(PASSED, 0) + counts.pop(FAILED, 0)
-    print("left out:", ", ".join(f"{count} {reason}" for reason, count in counts.items()) or "none")
-    print(f"{passed} of {total} tests in {len(paths)} files pass: {passed / max(total, 1):.1%}")
+    left_out = ", ".join(f"{count} {reason}" for reason, count in counts.most_common()) or "none"
+    print(f"{passed} of {total} tests in {len(paths)} files pass; left out: {left_out}")
+    if not args.match:
+        label = args.suite + f", one file in {args.every}" * (args.every > 1)
+        pages.write_rate("suites", label, passed, total, left_out)
 
 
 if __name__ == "__main__":

@@ -134,6 +134,6 @@ if __name__ == "__main__":
 
     profiles = Path(sys.argv[1]) if sys.argv[1:] else PROFILES
     if profiles.is_dir():
-        pages.write_table("step-time", "kernels", table(profiles))
+        pages.write_table("accuracy", "kernels", table(profiles))
     else:
         print(f"skipped: {profiles} is missing")

@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pages
+
 # benchmarks/llama3_h100_202412_torchtitan.md in pytorch/torchtitan, tables 1 and 3.
 PUBLISHED_GIB = {8: 82.4, 128: 67.0}
 ORDINARY_TOKENS = 128_000
@@ -35,7 +37,7 @@ def write_inputs(folder: Path) -> None:
     (folder / "h100-95gib").write_text(PROFILE)
 
 
-def measure(folder: Path, device: str, cards: int) -> dict[str, int]:
+def measure(folder: Path, device: str, cards: int) -> list[float]:
     options = f"--device {device} --cards {cards} --json report.json -m torchtitan.train"
     command = [sys.executable, "-m", "dryrun", "run", *options.split(), *SETTINGS.split()]
     # The published figures are from a release that keeps cuBLAS's workspace.
@@ -46,26 +48,17 @@ def measure(folder: Path, device: str, cards: int) -> dict[str, int]:
     if done.returncode not in (0, 3):
         sys.exit(done.stdout + done.stderr)
     rank = json.loads((folder / "report.json").read_text())["ranks"][0]
-    return {
-        name: int(rank[name]) for name in ("peak_allocated_bytes", "peak_reserved_bytes", "fits")
-    }
+    return [int(rank[f"peak_{kind}_bytes"]) / 2**30 for kind in ("allocated", "reserved")]
 
 
 def main() -> None:
-    print("device      cards  fits  allocated  reserved  published  reserved/published")
     with tempfile.TemporaryDirectory() as name:
         write_inputs(Path(name))
         for device in ("h100-95gib", "h100"):
             for cards, published in PUBLISHED_GIB.items():
-                rank = measure(Path(name), device, cards)
-                allocated = rank["peak_allocated_bytes"] / 2**30
-                reserved = rank["peak_reserved_bytes"] / 2**30
-                fits = "yes" if rank["fits"] else "no"
-                print(
-                    f"{device:<11}{cards:>6}  {fits:<4}{allocated:>11.2f}"
-                    f"{reserved:>10.2f}{published:>11.1f}{reserved / published:>20.3f}",
-                    flush=True,
-                )
+                peaks = (f"{peak:.2f} GiB" for peak in measure(Path(name), device, cards))
+                real = "none" if device == "h100" else f"{published} GiB"
+                pages.write_row("accuracy", "torchtitan", f"{device} | {cards}", *peaks, real)
 
 
 if __name__ == "__main__":

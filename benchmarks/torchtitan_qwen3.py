@@ -15,10 +15,10 @@ from pathlib import Path
 import tokenizers
 
 REAL = {
-    "allocated, MiB": 18642.128,
-    "reserved, MiB": 29086,
-    "step, ms": 1687,
-    "computing, ms": 1374,
+    "Peak allocated, MiB": 18642.128,
+    "Peak reserved, MiB": 29086,
+    "Step, ms": 1687,
+    "Computing, ms": 1374,
 }
 SETTINGS = """--training.steps 10 --training.global-batch-size 4 --training.seq_len 4096
     --checkpoint.no-enable --hf-assets-path {0}/tokenizer --dump-folder {0}/outputs
@@ -73,5 +73,8 @@ def measure(checkout: Path) -> tuple[float, ...]:
 
 
 if __name__ == "__main__":
+    import pages
+
     for (name, real), ours in zip(REAL.items(), measure(Path(sys.argv[1])), strict=True):
-        print(f"{name:16} real {real:9,.0f}  dry run {ours:9,.0f}  {ours / real - 1:+.1%}")
+        cells = f"{real:,.0f}", f"{ours:,.0f}", f"{ours / real - 1:+.1%}"
+        pages.write_row("accuracy", "torchtitan-npu", name, *cells)

@@ -40,6 +40,7 @@ torch.set_num_threads(1)
 config = transformers.LlamaConfig(
     vocab_size=31 * width, hidden_size=width, intermediate_size=7 * width // 2,
     num_attention_heads=max(width // 128, 4), num_key_value_heads=max(width // 512, 1),
+    eos_token_id=None,
 )
 with torch.device(device):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
@@ -47,7 +48,7 @@ with torch.device(device):
     prompt = torch.ones(1, 16, dtype=torch.long)
 for count in (4, 100):
     began = time.perf_counter()
-    model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False)
+    model.generate(prompt, max_new_tokens=count, do_sample=False)
 print((time.perf_counter() - began) / count)
 """
 
@@ -81,15 +82,17 @@ def initialiser() -> tuple[float, float, str]:
 
 
 def token() -> tuple[float, float, str]:
-    ours = float(output(*DRYRUN, "run", sys.executable, "-c", TOKENS, "npu", 4096))
-    return ours, float(output("-c", TOKENS, "cpu", 8)), "the same layers of width 8 on the CPU"
+    commands = (*DRYRUN, "run", sys.executable, "-c", TOKENS, "npu", 4096), ("-c", TOKENS, "cpu", 8)
+    turns = [[float(output(*command)) for command in commands] for _ in range(3)]
+    ours, floor = map(statistics.median, zip(*turns, strict=True))
+    return ours, floor, "the same layers of width 8 on the CPU"
 
 
 def plan() -> tuple[float, float, str]:
-    planning = seconds(*DRYRUN, "plan", EXAMPLES / "llama-3-8b.json", times=1)
+    planning = seconds(*DRYRUN, "plan", EXAMPLES / "llama-3-8b.json")
     return (
         planning,
-        seconds(*DRYRUN, "run", EXAMPLES / "llama_train.py", times=1),
+        seconds(*DRYRUN, "run", EXAMPLES / "llama_train.py"),
         "one run of the Llama example",
     )
 

@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "build/compat"
-PAGE = ROOT / "docs/releases.md"
+write_row = runpy.run_path(str(ROOT / "benchmarks/pages.py"))["write_row"]
 TESTED = runpy.run_path(str(ROOT / "python/dryrun/releases.py"))["TESTED"]
 # The table's columns, and their folders under tests/python.
 SUITES = {
@@ -23,7 +23,6 @@ SUITES = {
     "Clusters": ("cluster",),
     "Libraries": ("integrations",),
 }
-HEADINGS = ("Name", "PyTorch", "Python", "transformers", *SUITES)
 PRINT_RELEASES = """
 import importlib.metadata, platform, torch
 print(torch.__version__, platform.python_version(), importlib.metadata.version("transformers"))
@@ -97,19 +96,10 @@ def summary(results: Path, folders: tuple[str, ...]) -> str:
     return ", ".join(f"{count} {word}" for word, count in counts.items() if count) or "not run"
 
 
-def row(cells: list[str] | tuple[str, ...]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
 def record(name: str, python: Path, results: Path) -> None:
     found = subprocess.check_output([python, "-c", PRINT_RELEASES], text=True).split()
-    head = f"{row(HEADINGS)}\n{'|---' * len(HEADINGS)}|\n"
-    before, rest = PAGE.read_text().split(head)
-    table, _, after = f"\n{rest}".partition("\n\n")
-    rows = {line.split()[1]: line for line in table.splitlines() if line}
-    rows[name] = row([name, *found, *(summary(results, folders) for folders in SUITES.values())])
-    table = "".join(f"{rows[each]}\n" for each in ENVIRONMENTS if each in rows)
-    PAGE.write_text(f"{before}{head}{table}\n{after}")
+    counts = (summary(results, folders) for folders in SUITES.values())
+    write_row("releases", "tested", name, *found, *counts)
 
 
 def main() -> None:

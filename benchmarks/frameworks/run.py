@@ -7,15 +7,16 @@ The model is a folder with Qwen2.5-7B's configuration, a byte-level tokenizer an
 import dataclasses
 import json
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+write_row = runpy.run_path(str(ROOT / "benchmarks/pages.py"))["write_row"]
 ENVIRONMENTS = Path(os.environ.get("FRAMEWORK_ENVIRONMENTS", ROOT / "build/frameworks"))
 MODEL = "Qwen/Qwen2.5-7B-Instruct"
 CONFIG = {
@@ -113,7 +114,6 @@ def run(name: str, case: Case) -> bool:
     with tempfile.TemporaryDirectory() as scratch, log.open("wb") as output:
         folder = Path(scratch)
         prepare(folder, programs / "python")
-        started = time.monotonic()
         status = subprocess.call(
             [programs / "dryrun", "run", "--json", "report.json", *shlex.split(case.command)],
             cwd=folder,
@@ -123,9 +123,8 @@ def run(name: str, case: Case) -> bool:
             stdout=output,
             stderr=output,
         )
-        seconds = time.monotonic() - started
         if status != 0:
-            print(f"| {name} | exit status {status}; see {log} |")
+            print(f"{name}: exit status {status}; see {log}")
             return False
         report = json.loads((folder / "report.json").read_text())
         kept = [
@@ -135,14 +134,10 @@ def run(name: str, case: Case) -> bool:
     need = int(rank["peak_reserved_bytes"]) + int(rank["outside_allocator_bytes"])
     error = int(rank["peak"]["optimizer_state_bytes"]) / case.optimizer_bytes - 1
     cards = max(report["cards"], 1)
-    print(
-        f"| {name} | {cards} | {need / 2**30:.2f} GiB | {error:+.2%} | {seconds:.0f} s |",
-        flush=True,
-    )
+    write_row("accuracy", "frameworks", name, cards, f"{need / 2**30:.2f} GiB", f"{error:+.2%}")
     return cards == case.cards and report["steps"] == "3" and abs(error) < 0.01 and not kept
 
 
 if __name__ == "__main__":
-    print("| Case | Cards | Needs | Optimizer state against a hand derivation | Time |")
     failed = [name for name in sys.argv[1:] or CASES if not run(name, CASES[name])]
     sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)

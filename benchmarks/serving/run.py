@@ -100,4 +100,4 @@ if __name__ == "__main__":
             if any(word in name for word in sys.argv[1:] or [""]):
                 with tempfile.TemporaryDirectory() as folder:
                     result = measure(models.write(model, Path(folder)), *settings)
-                write_row("serving", table, name, result)
+                write_row("accuracy", table, name, result)

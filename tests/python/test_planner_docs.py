@@ -69,7 +69,7 @@ def test_the_examples_run_and_print_what_is_shown(name, root, tmp_path):
 def test_the_published_error_is_the_models(root, ground_truth):
     benchmark = runpy.run_path(root / "benchmarks/roofline_error.py")
     table = benchmark["table"](ground_truth / "ascend-profiles")
-    assert table in (root / "docs/step-time.md").read_text()
+    assert table in (root / "docs/accuracy.md").read_text()
 
 
 def test_the_workflow_passes_actionlint(root):

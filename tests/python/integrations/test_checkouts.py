@@ -32,5 +32,5 @@ def test_mindspeed_llm_prints_the_peaks_of_its_baseline(checkout, root, ground_t
 def test_torchtitan_npu_allocates_what_a_real_run_did(checkout, root):
     folder = checkout("TORCHTITAN_NPU")
     benchmark = runpy.run_path(root / "benchmarks/torchtitan_qwen3.py")
-    real = benchmark["REAL"]["allocated, MiB"]
+    real = benchmark["REAL"]["Peak allocated, MiB"]
     assert benchmark["measure"](folder)[0] == pytest.approx(real, rel=0.02)
