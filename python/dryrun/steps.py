@@ -28,6 +28,8 @@ class _Count:
     idle_optimizers: "weakref.WeakKeyDictionary[object, str]" = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
+    # Optimizers that have stepped once. Their passes have yet to run beside their state.
+    new_optimizers: "weakref.WeakSet[object]" = dataclasses.field(default_factory=weakref.WeakSet)
     # Whether the last call of a model continued a KV cache.
     generates: bool = False
     may_train_later: bool = False
@@ -60,7 +62,10 @@ def optimizer_made(optimizer: object) -> None:
 
 def optimizer_used(optimizer: object) -> None:
     if type(optimizer).__hash__ is object.__hash__:
-        _current()[1].idle_optimizers.pop(optimizer, None)
+        count = _current()[1]
+        count.new_optimizers.discard(optimizer)
+        if count.idle_optimizers.pop(optimizer, None) is not None:
+            count.new_optimizers.add(optimizer)
 
 
 def count_step(optimizer: object) -> None:
@@ -139,9 +144,14 @@ def _is_done(run: runs.Run) -> bool:
     return limit is not None and run.simulator.progress()[0] >= limit
 
 
+def _rank_has_settled(run: runs.Run) -> bool:
+    # An optimizer that has not stepped twice shows that other kinds of step are to come.
+    count = _counts[run]
+    return run.simulator.has_settled() and not (count.idle_optimizers or count.new_optimizers)
+
+
 def _has_settled(run: runs.Run) -> bool:
-    # An optimizer that has yet to step shows that other steps are to come.
-    has_settled = run.simulator.has_settled() and not _counts[run].idle_optimizers
+    has_settled = _rank_has_settled(run)
     peers, step = run.cluster.peers, run.simulator.progress()[0]
     if len(peers.simulated) == 1:
         return has_settled
@@ -154,11 +164,7 @@ def _has_settled(run: runs.Run) -> bool:
 
 def _stop(run: runs.Run, count: _Count) -> NoReturn:
     if run.options.steps == "auto" and _has_settled(run):
-        run.note(
-            "settled",
-            "Memory had settled: the last steps made the same requests, and the allocator was "
-            "back in an earlier state. More such steps need no more, but a later phase may.",
-        )
+        _explain_settling(run, count)
     for location in count.idle_optimizers.values():
         run.warn(
             "idle_optimizer",
@@ -167,6 +173,27 @@ def _stop(run: runs.Run, count: _Count) -> NoReturn:
         )
     run.on_step_limit()
     raise StepLimitReached
+
+
+def _explain_settling(run: runs.Run, count: _Count) -> None:
+    if not _rank_has_settled(run):
+        run.warn(
+            "unsettled",
+            "the ranks had agreed that memory had settled, and then their last step differed. "
+            "Later steps may need more; give --steps a number.",
+        )
+        return
+    run.note(
+        "settled",
+        "Memory had settled: the last steps made the same requests, and the allocator was "
+        "back in an earlier state. More such steps need no more, but a later phase may.",
+    )
+    if count.infers:
+        run.warn(
+            "inference_cut_short",
+            "--steps auto ended inference at a repeated call of a model. A later stage, such as "
+            "a decoder, did not run. Run without --steps to count it.",
+        )
 
 
 def _speaks_of_training(frame: FrameType | None) -> bool:

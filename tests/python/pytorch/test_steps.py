@@ -188,6 +188,27 @@ def test_auto_stops_once_memory_has_settled_with_the_whole_runs_peak():
     assert early.peak_allocated_bytes == late.peak_allocated_bytes
 
 
+def test_auto_waits_for_the_second_step_of_an_optimizer_that_seldom_runs():
+    turns = 0
+    with dryrun.simulate(steps="auto"):
+        critic, generator = layer(), layer()
+        often, seldom = (torch.optim.Adam(each.parameters()) for each in (critic, generator))
+        for index in range(40):
+            update(critic, often, 8)
+            if index % 10 == 0:
+                turns += 1
+                update(generator, seldom, 8)
+    assert turns >= 2
+
+
+def test_auto_warns_when_it_ends_inference():
+    with dryrun.simulate(steps="auto") as run, torch.no_grad():
+        model = torch.nn.Linear(8, 8).npu()
+        for _ in range(40):
+            model(torch.empty(8, 8, device="npu"))
+    assert {"settled", "inference_cut_short"} <= set(codes(run))
+
+
 @pytest.mark.parametrize(
     ("count_at", "kept"), [(lambda index: 8 + (index == 1), None), (lambda _: 8, [])]
 )
