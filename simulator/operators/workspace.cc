@@ -75,8 +75,11 @@ bool Holds(const Value::List& tensors, const TensorSpec& wanted) {
 
 Value::List CopiedInputs(RecordedCall& call) {
   const std::string& name = call.operation.name;
-  if (ProfileLists(call.profile.strided_operator(), name)) return {};
-  const bool all = ProfileLists(call.profile.copying_operator(), name);
+  const Profile& profile = call.profile;
+  if (ProfileLists(profile.strided_operator(), name)) return {};
+  if (ProfileLists(profile.copying_operator(), name)) return Flatten(call.Evaluate("inputs"));
+  if (profile.has_copies_strided_inputs() && !profile.copies_strided_inputs()) return {};
+  const bool all = profile.copies_strided_inputs() && call.behaviour.copies() == "[]";
   return Flatten(call.Evaluate(all ? "inputs" : call.behaviour.copies()));
 }
 

@@ -40,6 +40,18 @@ TEST(Workspace, AscendCopiesStridedInputs) {
   EXPECT_EQ(Card::Load("h100")->Prepare({"other", {strided}})->workspace, 0);
 }
 
+TEST(Workspace, AProfileDecidesWhetherStridedInputsAreCopied) {
+  TensorSpec strided = Half({16, 16});
+  strided.contiguous = false;
+  const auto workspace = [&](const char* profile) {
+    return Card::Load(WriteFile("copies.textproto", profile))
+        ->Prepare({"other", {strided}})
+        ->workspace;
+  };
+  EXPECT_EQ(workspace(R"(base: "910b3" copies_strided_inputs: false)"), 0);
+  EXPECT_EQ(workspace(R"(base: "h100" copies_strided_inputs: true)"), 512);
+}
+
 TEST(Workspace, IsAShortLivedTensorByDefault) {
   const auto simulator = MakeSimulator({.device = CardWithRules()});
   for (int i = 0; i < 2; ++i) ASSERT_OK(UseScratch(*simulator, 30 * kMiB));
