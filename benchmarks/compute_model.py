@@ -3,7 +3,6 @@
 Each runs in a process of its own, on one thread, and is timed in CPU seconds without its loading.
 """
 
-import argparse
 import concurrent.futures
 import contextlib
 import multiprocessing
@@ -14,11 +13,13 @@ import pages
 
 import dryrun
 
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+NEW_TOKENS, TRAINED_TOKENS, STEPS = 32, 32, 20
 TEXT = """A lighthouse keeper climbs the stairs each evening to trim the lamp. Ships far out at sea
 count the flashes, look them up in a book, and learn from them which coast they are passing."""
 
 
-def measure(mode: str, args: argparse.Namespace) -> dict[str, Any]:
+def measure(mode: str) -> dict[str, Any]:
     import torch
 
     torch.set_num_threads(1)
@@ -27,15 +28,15 @@ def measure(mode: str, args: argparse.Namespace) -> dict[str, Any]:
     with contextlib.nullcontext() if mode == "cpu" else on_card as run:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        ids = AutoTokenizer.from_pretrained(args.model)(TEXT, return_tensors="pt").input_ids
-        ids = ids[:, : args.length].to(device)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+        ids = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
+        ids = ids[:, :TRAINED_TOKENS].to(device)
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
         start = time.process_time()
-        count = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens}
+        count = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         tokens = model.generate(ids[:, :8], do_sample=False, **count)[0].tolist()
         middle = time.process_time()
         optimizer, losses = torch.optim.AdamW(model.train().parameters(), lr=1e-5), []
-        for _ in range(args.steps):
+        for _ in range(STEPS):
             loss = model(ids, labels=ids, use_cache=False).loss
             loss.backward()
             optimizer.step()
@@ -51,18 +52,12 @@ def measure(mode: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--tokens", type=int, default=32, help="to generate")
-    parser.add_argument("--length", type=int, default=32, help="of the text to train on")
-    parser.add_argument("--steps", type=int, default=20)
-    args = parser.parse_args()
     results = []
     for mode in ("cpu", "compute", "plain"):
         with concurrent.futures.ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn")
         ) as pool:
-            results.append(pool.submit(measure, mode, args).result())
+            results.append(pool.submit(measure, mode).result())
     cpu, computed, plain = results
     apart = max(abs(a - b) for a, b in zip(cpu["losses"], computed["losses"], strict=True))
     ends = f"{cpu['losses'][0]:.3f} to {cpu['losses'][-1]:.3f}"

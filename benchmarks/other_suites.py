@@ -240,7 +240,7 @@ def main() -> None:
     passed, total = counts[PASSED], counts.pop(PASSED, 0) + counts.pop(FAILED, 0)
     left_out = ", ".join(f"{count} {reason}" for reason, count in counts.most_common()) or "none"
     print(f"{passed} of {total} tests in {len(paths)} files pass; left out: {left_out}")
-    if not args.match:
+    if not args.match and args.device == parser.get_default("device"):
         label = args.suite + f", one file in {args.every}" * (args.every > 1)
         pages.write_rate("suites", label, passed, total, left_out)
 

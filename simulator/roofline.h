@@ -1,5 +1,5 @@
 // How long a kernel takes on a card, from the work that its record gives and the card's fitted
-// speeds. docs/step-time.md has the formulas, and the error against real kernels.
+// speeds. docs/step-time.md has the formulas, and docs/accuracy.md their error.
 #pragma once
 
 #include "simulator/card.h"

@@ -36,13 +36,19 @@ void GrowthDetector::RestartSteps() {
   for (Trend& trend : trends_) trend = {.now = trend.now};
 }
 
-// With two optimizers a leak shows at every other step. A buffer that is emptied now and then rises
-// for only a small part of the run. One tensor that gets larger may be a longer batch by chance, so
-// it needs more evidence than tensors that pile up.
 bool GrowthDetector::Grows(const Trend& trend) const {
+  // One tensor that gets larger may be a longer batch by chance, so it needs more evidence than
+  // tensors that pile up.
+  constexpr int kRisesOfAPile = 2;
+  constexpr int kRisesOfOneTensor = 4;
+  constexpr int kWarmUpSteps = 3;
   const bool piles_up = trend.at_last_step.blocks > trend.at_start.blocks;
-  return trend.rises >= (piles_up ? 2 : 4) && 2 * trend.rises >= steps_ - 3 &&
-         trend.last_rise >= steps_ - 1;
+  // With two optimizers a leak shows at every other step. A buffer that is emptied now and then
+  // rises in fewer.
+  const bool rises_often = 2 * trend.rises >= steps_ - kWarmUpSteps;
+  const bool still_rises = trend.last_rise >= steps_ - 1;
+  return trend.rises >= (piles_up ? kRisesOfAPile : kRisesOfOneTensor) && rises_often &&
+         still_rises;
 }
 
 void GrowthDetector::Describe(RankReport& rank) const {

@@ -37,8 +37,9 @@ class CommunicatorTest : public ::testing::Test {
   std::deque<Communicator> groups_;
 };
 
-// The first of two pipeline stages, with two replicas, held 1,241.7 MB for HCCL on a real card.
-TEST_F(CommunicatorTest, BuffersMatchARealPipelineStage) {
+// The first of two pipeline stages, with two replicas, held 1,241.7 MiB for HCCL on a real card.
+// The buffers' sizes were fitted to that figure, so this guards them and does not check them.
+TEST_F(CommunicatorTest, BuffersKeepTheirFitToARealPipelineStage) {
   const Bytes before = rank().outside_allocator_bytes();
   ASSERT_TRUE(Group({0, 1, 2, 3}).Issue({}, {}).ok());
   ASSERT_TRUE(Group({0, 1}).Issue({Collective::kAllReduce, kMiB}, {}).ok());

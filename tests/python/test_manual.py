@@ -62,6 +62,17 @@ def test_both_readmes_have_the_same_commands():
     assert all(commands("README.md"))
 
 
+@pytest.mark.parametrize("name", ["README.md", "README.zh-CN.md"])
+def test_the_headline_figures_are_the_benchmarks(name):
+    read_rows = runpy.run_path(ROOT / "benchmarks/pages.py")["read_rows"]
+    ratios = {row[0]: row[2] for row in read_rows("performance", "step")}
+    ((_, rows, rate, _),) = read_rows("accuracy", "liger")
+    ((_, cases, median, _),) = read_rows("accuracy", "mindspeed")
+    speed = ratios["FakeTensorMode"].partition(".")[0]
+    figures = {speed, rows.split()[-1], f"{float(rate[:-1]):.0f}%", cases.split()[-1], median}
+    assert figures <= set(re.findall(r"\d+(?:\.\d+)?%?", (ROOT / name).read_text()))
+
+
 def test_the_reference_is_current_and_has_every_variable():
     page = (ROOT / "docs/reference.md").read_text()
     assert page == runpy.run_path(ROOT / "scripts/reference.py")["page"]()

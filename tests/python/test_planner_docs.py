@@ -42,6 +42,10 @@ def without_figures(text):
     return " ".join(re.sub(r"(?<![^\s=+(])[\d.,]+\b", "N", text).split())
 
 
+def gibibytes(text):
+    return [float(size) for size in re.findall(r"([\d.]+) GiB", text)]
+
+
 @pytest.mark.parametrize(
     "name", ["capacity-planning", "ci", "layouts", "report", "serving", "step-time"]
 )
@@ -63,10 +67,12 @@ def test_the_examples_run_and_print_what_is_shown(name, root, tmp_path):
                 # That depends on the machine.
                 shown = line.partition("by the kernel")[0]
                 assert without_figures(shown) in without_figures(output)
+                for size in gibibytes(shown):
+                    assert pytest.approx(size, rel=0.01) in gibibytes(output), shown
             output = None
 
 
-def test_the_published_error_is_the_models(root, ground_truth):
+def test_the_published_error_is_not_stale(root, ground_truth):
     benchmark = runpy.run_path(root / "benchmarks/roofline_error.py")
     table = benchmark["table"](ground_truth / "ascend-profiles")
     assert table in (root / "docs/accuracy.md").read_text()

@@ -123,6 +123,8 @@ def protect(run: runs.Run) -> None:
         run.amend_report.append(view.close)
     process.protections.append(process.Protection(shared, layer))
     run.cleanup.callback(process.protections.pop)
+    # A process that joins another's layer has made a scratch folder of its own, and must remove it.
+    process.exempt(run.scratch)
     patches: list[patching.Patch] = list(copies.PATCHES)
     if not layer:
         patches += [*copies.KERNEL_PATCHES, *functions.own_references()]

@@ -68,13 +68,11 @@ def probe(
 
 def import_ahead(names: Sequence[str], device: str) -> None:
     """Spares the first probe importing them beside this process. It will report what fails."""
-    with (
-        _muted_but_alive(Path(os.devnull)),
-        contextlib.suppress(Exception),
-        session.simulate(session.Options(device=device)),
-    ):
-        for name in names:
-            importlib.import_module(name)
+    with tempfile.NamedTemporaryFile() as output, _muted_but_alive(Path(output.name)):
+        os.dup2(output.fileno(), 2)
+        with contextlib.suppress(Exception), session.simulate(session.Options(device=device)):
+            for name in names:
+                importlib.import_module(name)
 
 
 def _end_of(output: Path) -> str:

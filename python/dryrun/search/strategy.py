@@ -80,7 +80,10 @@ class Strategy:
         return choice or self._roundest(self._below, self._above)
 
     def _predict(self, measured: dict[int, Measurement]) -> float:
-        """Where the load reaches the card's limit, if it is linear in a size or in 1 / cards."""
+        """Where the load reaches the card's limit, if it is linear in a size or in 1 / cards.
+
+        If batch 1 takes 30% of the card and batch 4 takes 60%, it is full near batch 8.
+        """
         loads = {**self._hints, **{value: result.load for value, result in measured.items()}}
         # Communication can make one card the only count that fits.
         one_may_do = self._fewest and not measured and loads.get(self._values[0], 0) <= 1

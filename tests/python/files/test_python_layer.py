@@ -92,6 +92,17 @@ def test_hdf5_and_parquet_are_diverted(older):
     assert older.read_text() == "real"
 
 
+def test_a_child_process_removes_its_scratch_folder(shell):
+    source = """
+        import subprocess, sys, dryrun
+        with dryrun.simulate():
+            child = "import dryrun.runs; print(dryrun.runs.current().scratch)"
+            subprocess.run([sys.executable, "-c", child], check=True)
+    """
+    scratch = shell.python(shell.write(source)).stdout.strip()
+    assert scratch and not Path(scratch).exists()
+
+
 def test_a_killed_process_leaves_no_checkpoint(shell):
     source = """
         import os, pathlib, signal, dryrun

@@ -145,6 +145,17 @@ def test_a_dataset_cache_keeps_no_made_up_values(folder):
     assert [entry.action for entry in run.report.diverted] == ["dataset cache"]
 
 
+def test_a_generated_dataset_leaves_no_cache(folder):
+    import datasets
+
+    def rows():
+        yield {"x": 1}
+
+    with dryrun.simulate():
+        assert datasets.Dataset.from_generator(rows, cache_dir="cache")[0] == {"x": 1}
+    assert not (folder / "cache").exists()
+
+
 def resident_bytes():
     with open("/proc/self/statm") as file:  # noqa: PTH123
         return int(file.read().split()[1]) * resource.getpagesize()

@@ -49,6 +49,7 @@ def test_exact_figures(shell):
     ("program", "tolerances"),
     [
         ("layer.py", {"peak_allocated_bytes": 0.001}),
+        # Rules were fitted to these two, so they guard those rules and are no check of them.
         ("resnet50.py", {"peak_allocated_bytes": 0, "peak_reserved_bytes": 0.004}),
         ("alexnet_ddp.py", {"peak_allocated_bytes": 0.005, "peak_reserved_bytes": 0.02}),
     ],
