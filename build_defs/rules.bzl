@@ -10,6 +10,7 @@ _COPTS = [
     # GCC takes a type in an included source file for one in a header.
     "-Wno-subobject-linkage",
     # When optimising, it misreads the union inside absl::InlinedVector.
+    "-Wno-uninitialized",
     "-Wno-maybe-uninitialized",
 ] + ([] if _ROOT else ["-Werror"])
 

@@ -154,6 +154,7 @@ class VirtualWork final : public c10d::Work {
 
   // The size on which all ranks must agree, or -1 where theirs may differ.
   static Bytes AgreedSize(const Exchange& exchange) {
+    if (GathersPickles(exchange)) return -1;
     switch (exchange.kind) {
       case Collective::kAllGather:
       case Collective::kReceive:

@@ -125,6 +125,10 @@ class Combiner {
       const Data piece = piece_from(member);
       if (!piece) return {};
       joined += *piece;
+      if (GathersPickles(exchange_)) {
+        joined.resize(Elements(exchange_.outputs) / size_ * (member + 1));
+        continue;
+      }
       const int64_t count = std::ssize(*piece) / element_bytes_;
       if (exchange_.output_pieces.empty() || count == exchange_.output_pieces[member]) continue;
       TORCH_CHECK(knowledge_ != Knowledge::kExact, NameOf(exchange_.kind), " expects ",
@@ -209,6 +213,12 @@ Contribution Contribute(const Exchange& exchange) {
     contribution.knowledge = std::max(contribution.knowledge, KnowledgeOf(input));
   }
   return contribution;
+}
+
+bool GathersPickles(const Exchange& exchange) {
+  const bool gathers =
+      exchange.kind == Collective::kAllGather || exchange.kind == Collective::kGather;
+  return gathers && !exchange.inputs.empty() && HoldsPickles(exchange.inputs[0].scalar_type());
 }
 
 bool NeedsTrueValues(const Exchange& exchange) {

@@ -47,6 +47,10 @@ struct Contributions {
 
 Contribution Contribute(const Exchange& exchange);
 
+// Ranks pad their pickles to the longest. One that joins late may have a longer one than those
+// that the others agreed on, so their sizes may differ.
+bool GathersPickles(const Exchange& exchange);
+
 // Whether the outputs are integers that will be kept. Sizes, flags and pickles travel that way, and
 // no guess can replace them.
 bool NeedsTrueValues(const Exchange& exchange);

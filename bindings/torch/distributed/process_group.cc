@@ -367,7 +367,9 @@ class VirtualBackend final : public compat::CollectiveBackend {
   void Invite(const Exchange& exchange) const {
     const bool collects =
         exchange.kind == Collective::kReduce || exchange.kind == Collective::kGather;
-    if (collects && exchange.peer == rank_ && size_ > 1 && !on_host()) {
+    // Objects are too small for their root's memory to differ.
+    const bool collects_tensors = collects && !on_host() && !HoldsPickles(c10::kByte);
+    if (collects_tensors && exchange.peer == rank_ && size_ > 1) {
       const py::gil_scoped_acquire gil;
       group_->channel->attr("invite")((rank_ + 1) % size_, /*for_values=*/false);
     }

@@ -157,6 +157,25 @@ def test_a_chosen_rank_gets_the_roots_values_and_is_reported_alone(tmp_path):
     assert not (tmp_path / "shared.pt").exists()
 
 
+GATHERS_OBJECTS = """
+        names, own = [None] * 2, "x" * 1000 * rank
+        dist.gather_object(own, names if rank == 0 else None)
+        dist.all_gather_object(names, own)
+"""
+
+
+def test_gathering_objects_brings_in_no_other_rank(tmp_path):
+    assert run_job(tmp_path, GATHERS_OBJECTS, cards=2).check().stand_ins == {0: "0-1"}
+
+
+def test_a_late_rank_may_have_gathered_a_longer_object(tmp_path):
+    then = """
+        dist.recv(npu([0]), 0) if rank else dist.send(npu([0]), 1)
+        if rank: print([len(name) for name in names])
+    """
+    assert run_job(tmp_path, GATHERS_OBJECTS + then, cards=2).check().stdout == "[0, 1000]\n"
+
+
 def test_each_rank_writes_its_own_snapshot(tmp_path):
     source = "kept = torch.empty((rank + 1) * 2**25, device='npu'); dist.barrier()"
     run_job(tmp_path, source, cards=2, ranks="0,1", snapshot="memory.pickle").check()
