@@ -218,7 +218,9 @@ Contribution Contribute(const Exchange& exchange) {
 bool GathersPickles(const Exchange& exchange) {
   const bool gathers =
       exchange.kind == Collective::kAllGather || exchange.kind == Collective::kGather;
-  return gathers && !exchange.inputs.empty() && HoldsPickles(exchange.inputs[0].scalar_type());
+  // Only a root has outputs, and the inputs are dropped once they are posted.
+  const auto& tensors = exchange.outputs.empty() ? exchange.inputs : exchange.outputs;
+  return gathers && !tensors.empty() && HoldsPickles(tensors[0].scalar_type());
 }
 
 bool NeedsTrueValues(const Exchange& exchange) {
