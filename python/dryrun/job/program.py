@@ -126,7 +126,7 @@ def _module_exists(name: str) -> bool:
         return False
     package, *parts = name.split(".")
     find = importlib.machinery.PathFinder.find_spec
-    spec = find(package, [str(Path.cwd())]) or importlib.util.find_spec(package)
+    spec = find(package, [str(Path.cwd()), *sys.path]) or importlib.util.find_spec(package)
     for part in parts:
         folders = spec and spec.submodule_search_locations
         spec = find(part, list(folders)) if folders else None

@@ -106,6 +106,12 @@ def test_ctrl_c_still_reports(shell):
     assert process.returncode == 1
 
 
+def test_a_folder_of_outputs_does_not_hide_the_package_of_its_name(shell):
+    (shell.folder / "json").mkdir()
+    (shell.folder / "data").write_text("[]")
+    assert shell.dryrun("run", "-m", "json.tool", "data").stdout == "[]\n"
+
+
 def test_arguments_after_the_program_are_its_own(shell):
     shell.write("import sys; print(__name__, sys.argv[1:])", "job.py")
     for program in (["job.py"], ["-m", "job"]):
