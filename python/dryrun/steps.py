@@ -28,8 +28,10 @@ class _Count:
     idle_optimizers: "weakref.WeakKeyDictionary[object, str]" = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
-    # Optimizers that have stepped once. Their passes have yet to run beside their state.
-    new_optimizers: "weakref.WeakSet[object]" = dataclasses.field(default_factory=weakref.WeakSet)
+    # The same, and the step, of each that has stepped once. Its passes have yet to meet its state.
+    new_optimizers: "weakref.WeakKeyDictionary[object, tuple[str, int]]" = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     # Whether the last call of a model continued a KV cache.
     generates: bool = False
     may_train_later: bool = False
@@ -61,11 +63,15 @@ def optimizer_made(optimizer: object) -> None:
 
 
 def optimizer_used(optimizer: object) -> None:
-    if type(optimizer).__hash__ is object.__hash__:
-        count = _current()[1]
-        count.new_optimizers.discard(optimizer)
-        if count.idle_optimizers.pop(optimizer, None) is not None:
-            count.new_optimizers.add(optimizer)
+    """One training step may call this several times, as for each group of parameters."""
+    if type(optimizer).__hash__ is not object.__hash__:
+        return
+    run, count = _current()
+    step = run.simulator.progress()[0]
+    if optimizer in count.idle_optimizers:
+        count.new_optimizers[optimizer] = count.idle_optimizers.pop(optimizer), step
+    elif count.new_optimizers.get(optimizer, ("", step))[1] != step:
+        del count.new_optimizers[optimizer]
 
 
 def count_step(optimizer: object) -> None:
@@ -171,6 +177,13 @@ def _stop(run: runs.Run, count: _Count) -> NoReturn:
             f"the optimizer made at {location} had not stepped when --steps ended the run, so its "
             "state and its passes are not counted.",
         )
+    for location, step in count.new_optimizers.values():
+        if run.simulator.progress()[0] > max(step, 1):
+            run.warn(
+                "new_optimizer",
+                f"the optimizer made at {location} had stepped only once when --steps ended the "
+                "run, so its passes are not counted beside its state.",
+            )
     run.on_step_limit()
     raise StepLimitReached
 

@@ -78,9 +78,14 @@ Value::List CopiedInputs(RecordedCall& call) {
   const Profile& profile = call.profile;
   if (ProfileLists(profile.strided_operator(), name)) return {};
   if (ProfileLists(profile.copying_operator(), name)) return Flatten(call.Evaluate("inputs"));
-  if (profile.has_copies_strided_inputs() && !profile.copies_strided_inputs()) return {};
-  const bool all = profile.copies_strided_inputs() && call.behaviour.copies() == "[]";
-  return Flatten(call.Evaluate(all ? "inputs" : call.behaviour.copies()));
+  // The records describe an NPU that copies as a rule, and an NVIDIA card that does not.
+  const bool is_npu = profile.device_type() != "cuda";
+  const std::string& copies = call.behaviour.copies();
+  if (profile.has_copies_strided_inputs() && profile.copies_strided_inputs() != is_npu) {
+    if (is_npu) return {};
+    if (copies == "[]") return Flatten(call.Evaluate("inputs"));
+  }
+  return Flatten(call.Evaluate(copies));
 }
 
 void AddInputs(const Workspace& rule, const Value& dtype, RecordedCall& call, Chain& chain) {

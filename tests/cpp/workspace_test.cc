@@ -43,13 +43,14 @@ TEST(Workspace, AscendCopiesStridedInputs) {
 TEST(Workspace, AProfileDecidesWhetherStridedInputsAreCopied) {
   TensorSpec strided = Half({16, 16});
   strided.contiguous = false;
-  const auto workspace = [&](const char* profile) {
-    return Card::Load(WriteFile("copies.textproto", profile))
-        ->Prepare({"other", {strided}})
-        ->workspace;
+  const auto workspace = [&](const char* profile, const char* name) {
+    const Card card = Card::Load(WriteFile("copies.textproto", profile)).value();
+    return card.Prepare({name, {strided}, {Half({16, 16})}})->workspace;
   };
-  EXPECT_EQ(workspace(R"(base: "910b3" copies_strided_inputs: false)"), 0);
-  EXPECT_EQ(workspace(R"(base: "h100" copies_strided_inputs: true)"), 512);
+  EXPECT_EQ(workspace(R"(base: "910b3" copies_strided_inputs: false)", "other"), 0);
+  EXPECT_EQ(workspace(R"(base: "h100" copies_strided_inputs: true)", "other"), 512);
+  EXPECT_EQ(workspace(R"(base: "910b3" copies_strided_inputs: true)", "clone"),
+            workspace(R"(base: "910b3")", "clone"));
 }
 
 TEST(Workspace, IsAShortLivedTensorByDefault) {

@@ -188,17 +188,19 @@ def test_auto_stops_once_memory_has_settled_with_the_whole_runs_peak():
     assert early.peak_allocated_bytes == late.peak_allocated_bytes
 
 
-def test_auto_waits_for_the_second_step_of_an_optimizer_that_seldom_runs():
+@pytest.mark.parametrize(("steps", "expected_turns"), [("auto", 2), (8, 1)])
+def test_an_optimizer_that_seldom_runs_is_waited_for_or_warned_of(steps, expected_turns):
     turns = 0
-    with dryrun.simulate(steps="auto"):
+    with dryrun.simulate(steps=steps) as run:
         critic, generator = layer(), layer()
         often, seldom = (torch.optim.Adam(each.parameters()) for each in (critic, generator))
         for index in range(40):
-            update(critic, often, 8)
+            update(critic, often)
             if index % 10 == 0:
                 turns += 1
-                update(generator, seldom, 8)
-    assert turns >= 2
+                update(generator, seldom)
+    assert turns == expected_turns
+    assert ("new_optimizer" in codes(run)) == (turns == 1)
 
 
 def test_auto_warns_when_it_ends_inference():
