@@ -67,16 +67,15 @@ def most_host_bytes(process: psutil.Process) -> int:
 def serve(folder: Path, cards: int, flags: str) -> str:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    began = time.monotonic()
     job = start(folder, "", f"--port {port} --tensor-parallel-size {cards} {flags}")
     try:
         client.ask(*client.connect(str(port), job))
-        seconds, host = time.monotonic() - began, max(map(most_host_bytes, job.children(True)))
+        host = max(map(most_host_bytes, job.children(True)))
     finally:
         job.send_signal(signal.SIGTERM)
         tokens = int(finish(job, folder)["kv_cache_tokens"])
     error = int(planned(folder, cards, "requests=1,rate=1")["kv_cache_tokens"]) / tokens - 1
-    return f"{cards} | {seconds:.0f} | {host / 2**30:.2f} | {tokens:,} | {error:+.2%}"
+    return f"{cards} | {host / 2**30:.2f} | {tokens:,} | {error:+.2%}"
 
 
 def offer(folder: Path, cards: int, load: str, real: float | None) -> str:
