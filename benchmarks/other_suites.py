@@ -149,6 +149,8 @@ def run_file(path: Path, args: argparse.Namespace, folder: Path, settled: set[st
     (log := folder / "log").write_text("")
     if (child := os.fork()) == 0:
         os.setsid()
+        # Remakes PyTorch's thread pool, which autograd's threads would race to do after a fork.
+        torch.set_num_threads(1)
         os.chdir(folder)
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
