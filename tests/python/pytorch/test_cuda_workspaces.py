@@ -235,6 +235,20 @@ def test_sorts_take_what_people_reported(results):
     assert peak(results(BOOL_SORT)["requests"]) + 69878 * 10677 == pytest.approx(20e9, rel=0.01)
 
 
+def test_a_sum_of_flags_runs_out_of_memory_where_a_real_card_did(shell):
+    # pytorch/pytorch issue 55366. The overhead is its capacity less the reserved and free memory.
+    profile = 'base: "rtx-4090" memory: "14.73GiB" runtime_overhead: "0.94GiB"'
+    card = shell.write(profile, "card.textproto")
+    source = """
+        import torch
+        torch.ones(2900 * 2**20, dtype=torch.bool, device="cuda").sum(dtype=torch.int32)
+    """
+    done = shell.run(source, "--device", card, "--oom", "raise")
+    assert done.status == 3
+    assert "Tried to allocate 11.33 GiB" in done.stderr
+    assert "2.83 GiB is allocated" in done.stderr
+
+
 @pytest.mark.parametrize(("card", "source", "kernel"), CHOICES)
 def test_attention_gets_the_kernel_that_pytorch_would_choose(results, card, source, kernel):
     assert results(source, card)["value"] == kernel
